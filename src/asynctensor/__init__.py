@@ -1,0 +1,1 @@
+"""Move tensors between GPUs, memory, disks and networks without blocking an event loop."""

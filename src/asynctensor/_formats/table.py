@@ -1,0 +1,108 @@
+"""What every reader of headers gives: a table that says where each tensor's bytes are."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from asynctensor._errors import FormatError, LimitError
+from asynctensor.layout._dtypes import DType
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_RANK = 64
+_MAX_BYTES = 2**63 - 1
+
+Lod = tuple[tuple[int, ...], ...]
+
+
+class ByteRanges(Protocol):
+    """The file being read. Each `read` may be a request to a server, so readers ask for few ranges."""
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """Exactly these bytes, which the caller has checked to lie within `size`."""
+
+
+class Piece(NamedTuple):
+    """A run of `nbytes` of payload, at `offset` in the file unless it is encoded.
+
+    `decode` is for payloads that cannot be read in place (deflated, or stored as text). It runs only
+    when the tensor is wanted, and gives a buffer in which `offset` counts instead.
+    """
+
+    offset: int
+    nbytes: int
+    decode: Callable[[ByteRanges], bytes] | None = None
+
+
+@dataclass(slots=True)
+class Detail:
+    """How a tensor differs from one run of little-endian values in C order."""
+
+    strides: tuple[int, ...] | None = None  # in elements, none negative
+    swapped: bool = False  # big-endian
+    conj: bool = False
+    neg: bool = False
+    lod: Lod | None = None
+    # Set where the payload is encoded or split; the table's offset is then unused. One piece spans
+    # the tensor from its first element to its last. Several are whole elements, in C order.
+    pieces: Sequence[Piece] | None = None
+    packed: tuple[str, tuple[int, ...]] | None = None  # the stored type and shape of sub-byte values read as uint8
+
+
+class Checksums(NamedTuple):
+    """One xxh3-64 digest for each block of the bytes from `start` to the end of the file."""
+
+    start: int
+    block_bytes: int
+    digests: bytes
+
+
+@dataclass(slots=True)
+class Table:
+    """One row per tensor, kept in columns since a file may hold 100,000 of them.
+
+    A reader has checked that names are unique and that every tensor lies within the file.
+    """
+
+    format: str  # for people: "safetensors", "npy", "paddle", "torch", ...
+    names: list[str] = field(default_factory=list)
+    dtypes: list[DType] = field(default_factory=list)
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # in the file, of the first element
+    details: dict[int, Detail] = field(default_factory=dict)  # by row
+    metadata: dict[str, str] = field(default_factory=dict)
+    # A skeleton of `_trees.walk` whose slots are rows, in a 1-tuple since None is a tree too.
+    # Without one, the file is a dict of its names.
+    tree: tuple[Any] | None = None
+    origins: list[str] | None = None  # by row, in our own files: the framework and the kind of place saved from
+    checksums: Checksums | None = None
+
+    def add(self, name: str, dtype: DType, shape: tuple[int, ...], offset: int, detail: Detail | None = None) -> int:
+        row = len(self.names)
+        self.names.append(name)
+        self.dtypes.append(dtype)
+        self.shapes.append(shape)
+        self.offsets.append(offset)
+        if detail is not None:
+            self.details[row] = detail
+        return row
+
+
+def checked_nbytes(shape: Sequence[object], itemsize: int, what: str) -> int:
+    """The size of a shape that came from a file. `what` names the file and the tensor."""
+    if len(shape) > MAX_RANK:
+        raise LimitError(f"{what} has rank {len(shape)}; the limit is {MAX_RANK}")
+    dims = [dim for dim in shape if type(dim) is int and 0 <= dim <= _MAX_BYTES]
+    if len(dims) != len(shape):
+        raise FormatError(f"{what} has a shape whose dims are not all whole numbers from 0 to 2**63 - 1")
+    # An empty array's other dims must still have strides that fit.
+    if math.prod(dim or 1 for dim in dims) * itemsize > _MAX_BYTES:
+        raise FormatError(f"{what} has shape {dims}, which is too large to address")
+    return math.prod(dims) * itemsize

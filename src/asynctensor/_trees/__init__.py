@@ -1,0 +1,1 @@
+"""Nested containers: the one walker, and the description of a tree that files hold."""

@@ -1,0 +1,148 @@
+"""Take a tree apart into a skeleton and its arrays, and put it together again."""
+
+import copy
+import dataclasses
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asynctensor._errors import LimitError
+
+MAX_DEPTH = 100
+PLAIN_TYPES = (type(None), bool, int, float, str, bytes, np.generic)
+
+
+class Slot(int):
+    """Stands in a skeleton for the array with this index."""
+
+    __slots__ = ()
+
+
+@dataclasses.dataclass(slots=True)
+class Branch:
+    """A container as it was when captured. Its children are branches, slots and plain values."""
+
+    kind: str  # "dict", "ordered", "counter", "list", "tuple" or "dataclass"
+    keys: Sequence[Any]
+    children: list[Any]
+    metadata: Any = None  # the skeleton of an OrderedDict's `_metadata`, which PyTorch reads
+    rebuild: Callable[[Sequence[Any], list[Any]], Any] | None = None  # makes the caller's own container type
+
+
+class Flat(NamedTuple):
+    skeleton: Any
+    names: list[str]
+    leaves: list[Any]
+
+
+def flatten(tree: Any, is_array: Callable[[Any], bool], *, keep_types: bool = False) -> Flat:
+    """Capture the containers of `tree`. Leaves that are not arrays stay in the skeleton.
+
+    With `keep_types`, named tuples, dataclasses and mapping types come back as what they were.
+    """
+    names: list[str] = []
+    leaves: list[Any] = []
+    return Flat(_capture(tree, None, 0, (is_array, keep_types, names, leaves)), names, leaves)
+
+
+def unflatten(skeleton: Any, leaves: Sequence[Any] | Mapping[int, Any]) -> Any:
+    """Build new containers around `leaves`."""
+    if type(skeleton) is Slot:
+        return leaves[skeleton]
+    if type(skeleton) is not Branch:
+        return skeleton
+    values = [leaves[child] if type(child) is Slot else unflatten(child, leaves) for child in skeleton.children]
+    if skeleton.rebuild is not None:
+        return skeleton.rebuild(skeleton.keys, values)
+    if skeleton.kind in ("list", "tuple"):
+        return values if skeleton.kind == "list" else tuple(values)
+    items = dict(zip(skeleton.keys, values, strict=True))
+    if skeleton.kind == "dict":
+        return items
+    if skeleton.kind == "counter":
+        return Counter(items)
+    ordered: Any = OrderedDict(items)
+    if skeleton.metadata is not None:
+        ordered._metadata = unflatten(skeleton.metadata, leaves)
+    return ordered
+
+
+def child_name(parent: str | None, key: object) -> str:
+    """A leaf's name is its path joined with dots. The root has no name."""
+    return str(key) if parent is None else f"{parent}.{key}"
+
+
+_Walk = tuple[Callable[[Any], bool], bool, list[str], list[Any]]
+
+
+def _capture(node: Any, name: str | None, depth: int, walk: _Walk) -> Any:
+    is_array, keep_types, names, leaves = walk
+    if is_array(node):
+        names.append(name or "")
+        leaves.append(node)
+        return Slot(len(leaves) - 1)
+    branch = _open(node, keep_types)
+    if branch is None:
+        return node
+    if depth >= MAX_DEPTH:
+        raise LimitError(f"the tree is nested more than {MAX_DEPTH} deep at {str(name)[:60]!r}; does it contain itself?")
+    branch.children = [
+        _capture(child, child_name(name, key), depth + 1, walk)
+        for key, child in zip(branch.keys, branch.children, strict=True)
+    ]
+    if branch.metadata is not None:
+        branch.metadata = _capture(branch.metadata, name, depth + 1, (_never, keep_types, names, leaves))
+    return branch
+
+
+def _never(_: object) -> bool:
+    return False
+
+
+def _open(node: Any, keep_types: bool) -> Branch | None:
+    """One level of a container, or None for a leaf."""
+    if isinstance(node, PLAIN_TYPES):
+        return None
+    cls = type(node)
+    if isinstance(node, list | tuple):
+        branch = Branch("list" if isinstance(node, list) else "tuple", range(len(node)), list(node))
+        if keep_types and hasattr(cls, "_make"):
+            branch.rebuild = lambda _, values: cls._make(values)
+        elif keep_types and cls not in (list, tuple):
+            branch.rebuild = lambda _, values: cls(values)
+        return branch
+    if isinstance(node, Mapping):
+        kind = "ordered" if isinstance(node, OrderedDict) else "counter" if isinstance(node, Counter) else "dict"
+        branch = Branch(kind, list(node.keys()), list(node.values()))
+        if kind == "ordered":
+            branch.metadata = getattr(node, "_metadata", None)
+        if keep_types and cls not in (dict, OrderedDict, Counter):
+            branch.rebuild = _mapping_builder(node)
+        return branch
+    if keep_types and dataclasses.is_dataclass(cls):
+        fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+        values = [getattr(node, field) for field in fields]
+        return Branch("dataclass", fields, values, rebuild=_filler(node, object.__setattr__))
+    return None
+
+
+def _mapping_builder(mapping: Any) -> Callable[[Sequence[Any], list[Any]], Any]:
+    if isinstance(mapping, MutableMapping):
+        return _filler(mapping, type(mapping).__setitem__)
+    cls = type(mapping)
+    return lambda keys, values: cls(dict(zip(keys, values, strict=True)))
+
+
+def _filler(original: Any, assign: Callable[[Any, Any, Any], None]) -> Callable[[Sequence[Any], list[Any]], Any]:
+    """Fill a shallow copy, since constructors take any arguments and may check them."""
+    template = copy.copy(original)
+
+    def rebuild(keys: Sequence[Any], values: list[Any]) -> Any:
+        result = copy.copy(template)
+        for key, value in zip(keys, values, strict=True):
+            assign(result, key, value)
+        return result
+
+    return rebuild

@@ -1,0 +1,1 @@
+"""Shapes, strides, dim order and view arithmetic, as pure functions."""

@@ -1,0 +1,94 @@
+"""Element types by name. ``ml_dtypes`` is slow to import, so it waits until NumPy needs one of its types."""
+
+from functools import cached_property
+from typing import Any, final
+
+import numpy as np
+
+
+@final
+class DType:
+    """An element type in native byte order. There is one object per type, so compare with ``is``.
+
+    ``kind`` is NumPy's letter (b, i, u, f, c), or "V" for a type that can be moved but not converted.
+    """
+
+    def __init__(self, name: str, itemsize: int, kind: str) -> None:
+        self.name = name
+        self.itemsize = itemsize
+        self.kind = kind
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.name in _NUMPY_NAMES:
+            return np.dtype(self.name)
+        import ml_dtypes
+
+        if not hasattr(ml_dtypes, self.name):
+            raise TypeError(f"NumPy has no dtype for {self.name}; keep such tensors in PyTorch")
+        return np.dtype(getattr(ml_dtypes, self.name))
+
+    @cached_property
+    def bits(self) -> np.dtype[Any]:
+        """A NumPy type of the same width, to move elements without reading them."""
+        return np.dtype(f"u{self.itemsize}" if self.itemsize in (1, 2, 4, 8) else f"V{self.itemsize}")
+
+    @property
+    def in_numpy(self) -> bool:
+        """Whether NumPy knows the type without ``ml_dtypes``."""
+        return self.name in _NUMPY_NAMES
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_NUMPY_TYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split(" ")]  # noqa: SIM905
+_NUMPY_NAMES = frozenset(each.name for each in _NUMPY_TYPES)
+_FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu", "e3m4", "e4m3", "e4m3b11fnuz")
+
+DTYPES: dict[str, DType] = {
+    each.name: each
+    for each in (
+        *(DType(each.name, each.itemsize, each.kind) for each in _NUMPY_TYPES),
+        DType("bfloat16", 2, "f"),
+        *(DType(f"float8_{variant}", 1, "f") for variant in _FLOAT8),
+        DType("complex32", 4, "V"),
+        DType("float4_e2m1fn_x2", 1, "V"),
+    )
+}
+UINT8 = DTYPES["uint8"]
+
+_by_numpy: dict[np.dtype[Any], DType] = {each: DTYPES[each.name] for each in _NUMPY_TYPES}
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """The type of a NumPy dtype of either byte order. Dates, strings and records move as opaque bytes."""
+    found = _by_numpy.get(dtype)
+    if found is not None:
+        return found
+    if dtype.hasobject or dtype.itemsize == 0:
+        raise TypeError(f"dtype {dtype} does not hold plain numbers or bytes")
+    if not dtype.isnative:
+        return from_numpy(dtype.newbyteorder("="))
+    found = DTYPES.get(dtype.name)
+    if found is None:
+        found = DType(dtype.name, dtype.itemsize, "V")
+        found.numpy = dtype
+    return _by_numpy.setdefault(dtype, found)
+
+
+def as_dtype(value: object) -> DType:
+    """The type that a name, a NumPy or JAX type, or a PyTorch dtype stands for."""
+    if isinstance(value, DType):
+        return value
+    if type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
+    if isinstance(value, str) and value in DTYPES:
+        return DTYPES[value]
+    try:
+        if value is None:
+            raise TypeError  # NumPy would read it as float64
+        dtype = np.dtype(value)  # type: ignore[call-overload]
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"{value!r} is not a dtype; the names are {', '.join(DTYPES)}") from None
+    return from_numpy(dtype)
