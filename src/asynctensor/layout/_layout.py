@@ -1,0 +1,71 @@
+"""Where a tensor's elements lie in its storage. Strides and offsets count elements, not bytes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+MAX_RANK = 64  # NumPy's limit
+
+
+class Layout(NamedTuple):
+    """Element ``(i, j, ...)`` lies at ``offset + i * strides[0] + j * strides[1] + ...`` in the storage."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+
+class Strided(Protocol):
+    """A ``Layout``, a ``Tensor``, or anything else with a shape and strides in elements."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def strides(self) -> Sequence[int]: ...
+
+
+def default_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Row-major strides. A dim of size 0 counts as 1, as in PyTorch, so no stride is 0."""
+    strides = []
+    step = 1
+    for size in reversed(shape):
+        if size < 0:
+            raise _no_strides(shape)
+        strides.append(step)
+        step *= size or 1
+    strides.reverse()
+    return tuple(strides)
+
+
+def strides_for(shape: Sequence[int], dim_order: Sequence[int]) -> tuple[int, ...]:
+    """Strides that leave no gaps, with the dims nested as ``dim_order`` lists them, outermost first."""
+    if sorted(dim_order) != list(range(len(shape))):
+        raise ValueError(
+            f"dim order {tuple(dim_order)} must name each of the {len(shape)} dims of shape {tuple(shape)} once"
+        )
+    strides = [0] * len(shape)
+    step = 1
+    for dim in reversed(dim_order):
+        if shape[dim] < 0:
+            raise _no_strides(shape)
+        strides[dim] = step
+        step *= shape[dim] or 1
+    return tuple(strides)
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The lowest and one past the highest element offset, relative to the first element; (0, 0) when empty."""
+    low, high = 0, 1
+    for dim, size in enumerate(shape):
+        if size == 0:
+            return 0, 0
+        reach = (size - 1) * strides[dim]
+        if reach < 0:
+            low += reach
+        else:
+            high += reach
+    return low, high
+
+
+def _no_strides(shape: Sequence[int]) -> ValueError:
+    return ValueError(f"shape {tuple(shape)} has a negative (unknown) size, so it has no strides")
