@@ -1,7 +1,7 @@
 """Where a tensor's elements lie in its storage. Strides and offsets count elements, not bytes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeGuard, cast
 
 MAX_RANK = 64  # NumPy's limit
 
@@ -15,7 +15,7 @@ class Layout(NamedTuple):
 
 
 class Strided(Protocol):
-    """A ``Layout``, a ``Tensor``, or anything else with a shape and strides in elements."""
+    """A ``Layout``, a ``Tensor``, or anything else with a shape and strides."""
 
     @property
     def shape(self) -> Sequence[int]: ...
@@ -24,8 +24,20 @@ class Strided(Protocol):
     def strides(self) -> Sequence[int]: ...
 
 
-def default_strides(shape: Sequence[int]) -> tuple[int, ...]:
+def is_laid_out(value: object) -> TypeGuard[Strided]:
+    """Whether ``value`` is a ``Layout`` or a ``Tensor``, rather than a list of numbers."""
+    # A NumPy array has a shape and strides too, but its strides count bytes, and it may itself hold a shape.
+    return hasattr(value, "offset")
+
+
+def shape_of(value: Sequence[int] | Strided) -> Sequence[int]:
+    return value.shape if is_laid_out(value) else cast("Sequence[int]", value)
+
+
+def default_strides(shape: Sequence[int] | Strided) -> tuple[int, ...]:
     """Row-major strides. A dim of size 0 counts as 1, as in PyTorch, so no stride is 0."""
+    if type(shape) is not tuple:
+        shape = shape_of(shape)
     strides = []
     step = 1
     for size in reversed(shape):

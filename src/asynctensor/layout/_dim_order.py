@@ -1,0 +1,62 @@
+"""Dim order: a tensor's dims listed by how they nest in memory, outermost first."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import cast
+
+from asynctensor.layout._layout import MAX_RANK, Strided, is_laid_out
+
+_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+
+
+def dim_order(strides: Sequence[int] | Strided) -> tuple[int, ...]:
+    """The dims by falling length of stride; on a tie, the lower dim comes first.
+
+    Ties can hide the order that the strides were made from, so a ``Tensor`` answers with the one it has stored.
+    """
+    if is_laid_out(strides):
+        stored: tuple[int, ...] | None = getattr(strides, "dim_order", None)
+        return dim_order(strides.strides) if stored is None else stored
+    lengths = [abs(stride) for stride in cast("Sequence[int]", strides)]
+    return tuple(sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True))
+
+
+def is_valid_dim_order(order: Iterable[int]) -> bool:
+    """Whether ``order`` names each of the dims 0 to ``len(order) - 1`` once."""
+    try:
+        dims = sorted(map(operator.index, order))
+    except TypeError:
+        return False
+    return len(dims) <= MAX_RANK and dims == list(range(len(dims)))
+
+
+def is_channels_last(order: Sequence[int] | Strided) -> bool:
+    """Whether ``order`` is (0, 2, 3, 1) or (0, 2, 3, 4, 1). A layout or tensor is judged by its strides."""
+    if is_laid_out(order):
+        return _nests_channels_last(order)
+    return tuple(cast("Sequence[int]", order)) in _CHANNELS_LAST.values()
+
+
+def same_dim_order(*tensors: Strided) -> bool:
+    """Whether there are fewer than two tensors, or all have the default order, or all are channels-last.
+
+    Ranks may differ. Any other order fails, even if all share it. Dims of size 1 fit any order.
+    """
+    return (
+        len(tensors) < 2
+        or all(nests_in_order(tensor, range(len(tensor.shape))) for tensor in tensors)
+        or all(map(_nests_channels_last, tensors))
+    )
+
+
+def nests_in_order(tensor: Strided, order: Iterable[int]) -> bool:
+    """Whether the strides never grow along ``order``, leaving out dims of size 1."""
+    shape, strides = tensor.shape, tensor.strides
+    lengths = [abs(strides[dim]) for dim in order if shape[dim] != 1]
+    return all(outer >= inner for outer, inner in pairwise(lengths))
+
+
+def _nests_channels_last(tensor: Strided) -> bool:
+    order = _CHANNELS_LAST.get(len(tensor.shape))
+    return order is not None and nests_in_order(tensor, order)
