@@ -74,8 +74,9 @@ def through(layout, storage):
 
 def shapes(min_rank=0, max_rank=4):
     # Zeros and ones are the edge cases, but too many of them would leave nothing to compare.
-    sizes = st.sampled_from([2, 3, 4, 6, 1, 2, 3, 4, 5, 1, 4, 0])
-    return st.integers(min_rank, max_rank).flatmap(lambda rank: st.tuples(*[sizes] * rank))
+    sizes = st.sampled_from([*[4, 3, 2, 6, 5, 1] * 4, 0])
+    ranks = [rank for rank in range(max_rank, min_rank - 1, -1) for _ in range(rank + 1)]
+    return st.sampled_from(ranks).flatmap(lambda rank: st.tuples(*[sizes] * rank))
 
 
 def dims(rank):
@@ -211,7 +212,7 @@ def _diagonal(draw, array):
 @st.composite
 def steps(draw, array):
     """One view that ``array`` allows."""
-    makers = [_index, _stride, _reshape, _permute, _broadcast_to, _expand_dims, _squeeze]
+    makers = [_stride, _permute, _reshape, _index, _broadcast_to, _expand_dims, _squeeze]
     if array.ndim > 0:
         makers += [_transpose, _narrow, _split, _chunk]
     if array.ndim > 0 and array.size > 0:

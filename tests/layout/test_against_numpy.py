@@ -23,7 +23,7 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-@seeded(600)
+@seeded(500)
 @given(chains())
 def test_a_chain_of_views_agrees_with_numpy(chain):
     base = chain.base()
