@@ -1,0 +1,43 @@
+"""Say what a file is when it is one of the things that get mistaken for a file of tensors."""
+
+import re
+
+_DOWNLOAD = "the download probably failed"
+_UNPACK = "unpack it first"
+_CONVERT = "convert it with the tools of that format"
+
+# Tried in order on the start of the file.
+_SIGNATURES = [
+    (rb"version https://(git-lfs|hawser)", "a Git LFS pointer, not the file that it points to; run `git lfs pull`"),
+    (rb"/annex/objects/", "a git-annex pointer, not the file that it points to; run `git annex get`"),
+    (rb"(?i)(\xef\xbb\xbf)?\s*(<[?!].*)?<(!doctype html|html|head|body)", f"an HTML page; {_DOWNLOAD}"),
+    (rb"(\xef\xbb\xbf)?\s*<(\?xml|Error>)", f"an XML document, such as a server's error; {_DOWNLOAD}"),
+    (rb'[^{]{0,8}\{\s*"base_code"', "the JSON of a Paddle program; its tensors are in the .pdiparams beside it"),
+    (rb"\x1f\x8b\x08", f"compressed with gzip; {_UNPACK}"),
+    (rb"\x28\xb5\x2f\xfd", f"compressed with zstd; {_UNPACK}"),
+    (rb"\xfd7zXZ\0", f"compressed with xz; {_UNPACK}"),
+    (rb"BZh[1-9]1AY", f"compressed with bzip2; {_UNPACK}"),
+    (rb"7z\xbc\xaf\x27\x1c", f"a 7-Zip archive; {_UNPACK}"),
+    (rb".{257}ustar[\0 ]", f"a tar archive; {_UNPACK}"),
+    (rb"GGUF", f"a GGUF model; {_CONVERT}"),
+    (rb"\x89HDF\r\n", f"an HDF5 file, such as Keras writes; {_CONVERT}"),
+    (rb".{4}TFL3", f"a TensorFlow Lite model; {_CONVERT}"),
+    (rb"PAR1", f"a Parquet table; {_CONVERT}"),
+    (rb"\x08[\x03-\x1f][\x12\x3a][^\0]", f"probably an ONNX model; {_CONVERT}"),
+    (rb"\x0a.{1,5}\x08\0\x10[\xff\0]", "a Paddle program; its tensors are in the .pdiparams beside it"),
+    (rb"\0{20}", "all zeros at its start; it may not have been written or downloaded completely"),
+]
+
+
+def describe_mistake(head: bytes) -> str | None:
+    """What follows "the file is" in a message, given the file's first bytes."""
+    if not head:
+        return "empty (0 bytes); its download or save may not have finished"
+    for pattern, description in _SIGNATURES:
+        if re.match(pattern, head, re.DOTALL):
+            return description
+    text = head.decode("utf-8-sig", "replace")[:256]  # short of the end, which may cut a character
+    if re.search("[\0-\x08\x0e-\x1f\ufffd]", text):
+        return None
+    kind = "JSON" if text.lstrip().startswith(("{", "[")) else "text"
+    return f"{kind}, not a file of tensors; it starts with {text[:60]!r}"

@@ -1,0 +1,321 @@
+"""Read a pickle of protocol 2 to 5 without importing or running anything that it names.
+
+The standard unpicklers cannot do this job, even with `find_class` replaced: they read every payload, lose its
+offset, hash whatever is given as a key and set attributes on any object. Here a global is looked up in a fixed
+table, and gives a stand-in that only records what the call describes.
+"""
+
+import pickle as op
+import struct
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from asynctensor._errors import FormatError, LimitError
+from asynctensor._formats.cursor import Cursor
+from asynctensor._formats.limits import quoted
+
+MAX_STEPS = 8_000_000  # a PyTorch tensor takes about 40
+MAX_INT_BYTES = 1024
+MAX_KEY_LENGTH = 1 << 16
+_MAX_KEY_ITEMS = 16
+_SHORT_BYTES = 256  # longer strings may be payloads, and are stepped over
+_PART = "the pickle"
+_CONTAINERS = (list, tuple, dict)
+
+
+class StandIn:
+    """Takes the place of an object that is not a built-in value."""
+
+    __slots__ = ()
+
+    def set_state(self, state: object, reader: "Unpickler") -> bool:
+        """Take what `__setstate__` would, and say whether it fits."""
+        return False
+
+    def plain(self, reader: "Unpickler") -> object:
+        """The built-in value or NumPy scalar to give to the user."""
+        raise reader.damaged("has a part of a tensor where a value belongs")
+
+
+@dataclass(slots=True, eq=False)
+class Global(StandIn):
+    """A class or function. `call` gives NotImplemented for arguments that the real one is never saved with."""
+
+    name: str
+    call: "Callable[[tuple[Any, ...], Unpickler], object] | None" = None
+
+    def plain(self, reader: "Unpickler") -> object:
+        raise FormatError(f"{reader.name} holds the class or function {self.name} as a value, which cannot be loaded")
+
+
+@dataclass(slots=True, eq=False)
+class Constant(StandIn):
+    """A value whose comparisons could raise or warn, kept apart until the tree is built."""
+
+    value: object
+
+    def plain(self, reader: "Unpickler") -> object:
+        return self.value
+
+
+@dataclass(slots=True, eq=False)
+class Run(StandIn):
+    """Bytes or a long string, left in the file until they are known to be no payload.
+
+    "latin-1" is bytes that protocol 2 has stored as UTF-8 text; "python 2" may be either bytes or text.
+    """
+
+    offset: int
+    nbytes: int
+    kind: Literal["bytes", "text", "latin-1", "python 2"]
+    stored: bytes | None = None
+    value: str | bytes | None = None
+
+    def raw(self, reader: "Unpickler") -> bytes:
+        return reader.cursor.take_skipped(self.offset, self.nbytes) if self.stored is None else self.stored
+
+    def plain(self, reader: "Unpickler") -> str | bytes:
+        if self.value is None:
+            raw = self.raw(reader)
+            try:
+                text = None if self.kind == "bytes" else raw.decode()
+                self.value = raw if text is None else text.encode("latin-1") if self.kind == "latin-1" else text
+            except UnicodeError:
+                if self.kind != "python 2":
+                    raise reader.damaged(f"has a string at byte {self.offset} that cannot be decoded") from None
+                self.value = raw.decode("latin-1")
+        return self.value
+
+
+class Attributes(dict[Any, Any]):
+    """An object that is nothing but its attributes."""
+
+    __slots__ = ()
+
+
+class Unpickler:
+    """Reads pickles from `cursor`, one per `load`. `known` maps "module.name" to what stands in for it."""
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        known: Mapping[str, object],
+        persistent_load: "Callable[[Any, Unpickler], object] | None" = None,
+    ) -> None:
+        self.cursor = cursor
+        self.name = cursor.file.name
+        self._known = known
+        self._persistent_load = persistent_load
+        self._steps = 0
+        self._stack: list[Any] = []
+        self._marked: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+
+    def load(self) -> Any:
+        self._stack, self._marked, self._memo = [], [], {}
+        take = self.cursor.take
+        try:
+            while (code := take(1, _PART)) != op.STOP:
+                self._steps += 1
+                if self._steps > MAX_STEPS:
+                    raise self._too_long()
+                if code not in _OPCODES:
+                    raise self.damaged(f"has the unsupported opcode {code!r} at byte {self.cursor.position - 1}")
+                width, run = _OPCODES[code]
+                run(self, int.from_bytes(take(width, _PART), "little") if width else 0)
+        except IndexError:
+            raise self.damaged(f"takes from an empty stack before byte {self.cursor.position}") from None
+        if len(self._stack) != 1 or self._marked:
+            raise self.damaged(f"stops at byte {self.cursor.position} without exactly one result")
+        return self._stack.pop()
+
+    def damaged(self, problem: str) -> FormatError:
+        return FormatError(f"{self.name} is damaged: its pickle {problem}")
+
+    def spend(self, steps: int) -> None:
+        """Count work that is not bounded by the bytes read: the memo lets a large argument be passed many times."""
+        self._steps += steps
+
+    def fill(self, mapping: object, items: list[Any]) -> None:
+        """Add alternating keys and values."""
+        if not isinstance(mapping, dict) or len(items) % 2:
+            raise self.damaged(f"sets items that have no dict before byte {self.cursor.position}")
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            mapping[key if type(key) is str else self._key(key)] = value
+
+    def _key(self, key: Any, in_tuple: bool = False) -> object:
+        """Only flat keys: hashing nested tuples can overflow the C stack, or take forever if they share parts."""
+        if type(key) is tuple and not in_tuple and len(key) <= _MAX_KEY_ITEMS:
+            return tuple(self._key(item, in_tuple=True) for item in key)
+        if type(key) in (Run, Constant):
+            key = key.plain(self)
+            key = key.item() if hasattr(key, "item") else key  # a NumPy scalar
+        if isinstance(key, str | bytes) and len(key) > MAX_KEY_LENGTH:
+            raise LimitError(f"{self.name} has a key of length {len(key)}; the limit is {MAX_KEY_LENGTH}")
+        if key is None or type(key) in (str, bytes, bool, float) or (type(key) is int and key.bit_length() <= 64):
+            return key
+        raise FormatError(f"{self.name} has a dict key that is not a string, a 64-bit number or a short tuple of them")
+
+    def _too_long(self) -> LimitError:
+        return LimitError(f"{self.name} has a pickle of more than {MAX_STEPS} steps, which is the limit")
+
+    def _push(self, value: object) -> None:
+        self._stack.append(value)
+
+    def _pop(self, count: int) -> list[Any]:
+        return [self._stack.pop() for _ in range(count)][::-1]
+
+    def _mark(self, _: int) -> None:
+        self._marked.append(self._stack)
+        self._stack = []
+
+    def _pop_marked(self) -> list[Any]:
+        items, self._stack = self._stack, self._marked.pop()
+        return items
+
+    def _protocol(self, version: int) -> None:
+        if version > 5:
+            raise FormatError(f"{self.name} has pickle protocol {version}; 2 to 5 can be read")
+
+    def _put(self, index: int) -> None:
+        self._memo[index] = self._stack[-1]
+
+    def _get(self, index: int) -> None:
+        if index not in self._memo:
+            raise self.damaged(f"refers to the missing object {index} before byte {self.cursor.position}")
+        self._stack.append(self._memo[index])
+
+    def _line(self) -> str:
+        length = self.cursor.peek(_SHORT_BYTES).find(b"\n")
+        if length < 0:
+            raise self.damaged(f"has an unfinished name at byte {self.cursor.position}; the file may be truncated")
+        return self.cursor.take(length + 1, _PART)[:-1].decode("utf-8", "replace")
+
+    def _decimal(self, _: int) -> None:
+        """Python 2 writes ints of 33 to 64 bits as text, at any protocol."""
+        line = self._line()
+        try:
+            self._push(line == "01" if line in ("00", "01") else int(line))
+        except ValueError:
+            raise self.damaged(f"has {quoted(line)} where a number belongs") from None
+
+    def _long(self, nbytes: int) -> None:
+        if nbytes > MAX_INT_BYTES:
+            raise LimitError(f"{self.name} has an integer of {nbytes} bytes; the limit is {MAX_INT_BYTES}")
+        self._push(int.from_bytes(self.cursor.take(nbytes, _PART), "little", signed=True))
+
+    def _run(self, nbytes: int, kind: Literal["bytes", "text", "python 2"]) -> None:
+        if nbytes > _SHORT_BYTES:
+            self._push(Run(self.cursor.skip(nbytes, f"a payload of {nbytes} bytes"), nbytes, kind))
+            return
+        offset, stored = self.cursor.position, self.cursor.take(nbytes, _PART)
+        if kind != "bytes" and stored.isascii():
+            self._push(stored.decode())
+        else:
+            run = Run(offset, nbytes, kind, stored)
+            self._push(run.plain(self) if kind == "text" else run)
+
+    def _extend(self, items: list[Any]) -> None:
+        if not isinstance(self._stack[-1], list):
+            raise self.damaged(f"appends items that have no list before byte {self.cursor.position}")
+        self._stack[-1].extend(items)
+
+    def _set_items(self, items: list[Any]) -> None:
+        self.fill(self._stack[-1], items)
+
+    def _global(self, module: object, name: object) -> None:
+        if type(module) is not str or type(name) is not str:
+            raise self.damaged(f"has a global without a name before byte {self.cursor.position}")
+        path = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        if path not in self._known:
+            raise FormatError(
+                f"{self.name} needs the Python global {quoted(path)}, which is not among the dense tensors and plain "
+                "values that can be read. Nothing in a file is imported or run; if you trust this one, load it with "
+                "the program that wrote it and save only those"
+            )
+        self._push(self._known[path])
+
+    def call(self, function: object, args: object) -> object:
+        if not isinstance(function, Global) or type(args) is not tuple:
+            raise self.damaged(f"has a call without a function or arguments before byte {self.cursor.position}")
+        self.spend(len(args) + sum(len(each) for each in args if isinstance(each, _CONTAINERS)))
+        result = function.call(args, self) if function.call else NotImplemented
+        if result is NotImplemented:
+            raise FormatError(
+                f"{self.name} calls {function.name} in a way that cannot be read, before byte {self.cursor.position}"
+            )
+        return result
+
+    def _build(self, _: int) -> None:
+        state = self._stack.pop()
+        target = self._stack[-1]
+        if type(target) is OrderedDict and type(state) is dict:
+            vars(target)["_metadata"] = state.get("_metadata")
+        elif type(target) is Attributes and type(state) is dict:
+            self.spend(len(state))
+            target.update(state)
+        elif not (isinstance(target, StandIn) and target.set_state(state, self)):
+            raise FormatError(
+                f"{self.name} has an object whose state cannot be read, before byte {self.cursor.position}"
+            )
+
+    def _persistent(self, _: int) -> None:
+        if self._persistent_load is None:
+            raise FormatError(f"{self.name} is a pickle that refers to data outside itself; load the whole archive")
+        self._push(self._persistent_load(self._stack.pop(), self))
+
+
+# By opcode: the width of the unsigned number that follows it, and what to do with that.
+_OPCODES: dict[bytes, tuple[int, Callable[[Unpickler, int], object]]] = {
+    op.PROTO: (1, Unpickler._protocol),
+    op.FRAME: (8, lambda u, n: None),  # only a hint for buffering
+    op.MARK: (0, Unpickler._mark),
+    op.POP: (0, lambda u, n: u._stack.pop() if u._stack else u._pop_marked()),
+    op.POP_MARK: (0, lambda u, n: u._pop_marked()),
+    op.BINPUT: (1, Unpickler._put),
+    op.LONG_BINPUT: (4, Unpickler._put),
+    op.MEMOIZE: (0, lambda u, n: u._put(len(u._memo))),
+    op.BINGET: (1, Unpickler._get),
+    op.LONG_BINGET: (4, Unpickler._get),
+    op.NONE: (0, lambda u, n: u._push(None)),
+    op.NEWTRUE: (0, lambda u, n: u._push(True)),
+    op.NEWFALSE: (0, lambda u, n: u._push(False)),
+    op.BININT1: (1, Unpickler._push),
+    op.BININT2: (2, Unpickler._push),
+    op.BININT: (0, lambda u, n: u._long(4)),
+    op.LONG1: (1, Unpickler._long),
+    op.LONG4: (4, Unpickler._long),
+    op.INT: (0, Unpickler._decimal),
+    op.BINFLOAT: (0, lambda u, n: u._push(struct.unpack(">d", u.cursor.take(8, _PART))[0])),
+    op.SHORT_BINUNICODE: (1, lambda u, n: u._run(n, "text")),
+    op.BINUNICODE: (4, lambda u, n: u._run(n, "text")),
+    op.BINUNICODE8: (8, lambda u, n: u._run(n, "text")),
+    op.SHORT_BINBYTES: (1, lambda u, n: u._run(n, "bytes")),
+    op.BINBYTES: (4, lambda u, n: u._run(n, "bytes")),
+    op.BINBYTES8: (8, lambda u, n: u._run(n, "bytes")),
+    op.BYTEARRAY8: (8, lambda u, n: u._run(n, "bytes")),
+    op.SHORT_BINSTRING: (1, lambda u, n: u._run(n, "python 2")),
+    op.BINSTRING: (4, lambda u, n: u._run(n, "python 2")),
+    op.EMPTY_TUPLE: (0, lambda u, n: u._push(())),
+    op.TUPLE1: (0, lambda u, n: u._push((u._stack.pop(),))),
+    op.TUPLE2: (0, lambda u, n: u._push(tuple(u._pop(2)))),
+    op.TUPLE3: (0, lambda u, n: u._push(tuple(u._pop(3)))),
+    op.TUPLE: (0, lambda u, n: u._push(tuple(u._pop_marked()))),
+    op.EMPTY_LIST: (0, lambda u, n: u._push([])),
+    op.APPEND: (0, lambda u, n: u._extend(u._pop(1))),
+    op.APPENDS: (0, lambda u, n: u._extend(u._pop_marked())),
+    op.EMPTY_SET: (0, lambda u, n: u._push([])),  # a set loads as a list, so nothing hashes its members
+    op.ADDITEMS: (0, lambda u, n: u._extend(u._pop_marked())),
+    op.FROZENSET: (0, lambda u, n: u._push(u._pop_marked())),
+    op.EMPTY_DICT: (0, lambda u, n: u._push({})),
+    op.SETITEM: (0, lambda u, n: u._set_items(u._pop(2))),
+    op.SETITEMS: (0, lambda u, n: u._set_items(u._pop_marked())),
+    op.GLOBAL: (0, lambda u, n: u._global(u._line(), u._line())),
+    op.STACK_GLOBAL: (0, lambda u, n: u._global(*u._pop(2))),
+    op.REDUCE: (0, lambda u, n: u._push(u.call(*u._pop(2)))),
+    op.NEWOBJ: (0, lambda u, n: u._push(u.call(*u._pop(2)))),
+    op.BUILD: (0, Unpickler._build),
+    op.BINPERSID: (0, Unpickler._persistent),
+}

@@ -1,0 +1,184 @@
+"""Find the entries of a zip archive without reading them, and inflate those that are compressed."""
+
+import io
+import struct
+import zipfile
+import zlib
+from functools import partial
+from itertools import pairwise
+from typing import IO, cast
+
+from asynctensor._errors import ChecksumError, FormatError, LimitError
+from asynctensor._formats.limits import check_expansion, quoted
+from asynctensor._formats.table import ByteRanges, Piece
+
+MAX_DIRECTORY_BYTES = 32 << 20
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED, _HAS_DESCRIPTOR = 0x1, 0x8
+_DESCRIPTOR_BYTES = (16, 24)  # the second in zip64
+_TORCH_ALIGNMENT = 64
+_TORCH_MAX_EXTRA = 28 + 4 + _TORCH_ALIGNMENT  # a zip64 field, and the padding with its own header
+_INFLATE_BYTES = 1 << 20
+_MAX_DEFLATE_RATIO = 1032
+
+
+class Archive:
+    def __init__(self, file: ByteRanges) -> None:
+        self._file = file
+        entries, directory_offset = _read_directory(file)
+        self.entries = {entry.filename: entry for entry in entries}
+        if len(self.entries) != len(entries):
+            raise FormatError(f"{file.name} is a zip archive that has two entries of the same name")
+        starts = sorted(entry.header_offset for entry in entries)
+        self._ends = dict(pairwise([*starts, directory_offset]))
+        if len(self._ends) != len(entries) or (starts and not 0 <= starts[0] <= starts[-1] < directory_offset):
+            raise FormatError(f"{file.name} is a zip archive whose entries overlap or lie outside it")
+        self._padded_by_torch = False
+
+    def locate(self, name: str) -> Piece:
+        """The whole contents of an entry."""
+        entry, what = self.entries[name], self._what(name)
+        if entry.flag_bits & _ENCRYPTED:
+            raise FormatError(f"{what} is encrypted")
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise FormatError(f"{what} has compression method {entry.compress_type}; only deflate can be read")
+        deflated = entry.compress_type == zipfile.ZIP_DEFLATED
+        fits = entry.file_size <= _MAX_DEFLATE_RATIO * entry.compress_size
+        if not (fits if deflated else entry.file_size == entry.compress_size):
+            raise FormatError(f"{what} claims to hold {entry.file_size} bytes in {entry.compress_size}")
+        if entry.file_size == 0:
+            return Piece(0, 0)
+        offset = self._predicted_offset(entry) or self._read_offset(entry, what)
+        if not deflated:
+            return Piece(offset, entry.file_size)
+        check_expansion(entry.file_size, self._file, what)
+        return Piece(0, entry.file_size, partial(_inflate, entry, offset, what))
+
+    def read(self, name: str, limit: int) -> bytes:
+        """The contents of a small entry, checked."""
+        nbytes = self.entries[name].file_size
+        if nbytes > limit:
+            raise LimitError(f"{self._what(name)} has {nbytes} bytes; the limit is {limit}")
+        piece = self.locate(name)
+        if piece.decode is not None:
+            return piece.decode(self._file)
+        data = self._file.read(piece.offset, nbytes)
+        self.check(name, data)
+        return data
+
+    def check(self, name: str, data: bytes) -> None:
+        _check_crc(self.entries[name], zlib.crc32(data), self._what(name))
+
+    def _what(self, name: str) -> str:
+        return f"{self._file.name}: entry {quoted(name)}"
+
+    def _predicted_offset(self, entry: zipfile.ZipInfo) -> int | None:
+        """Spares a read per tensor: PyTorch aligns each entry's data, and puts only a descriptor after it."""
+        if self._padded_by_torch and entry.flag_bits & _HAS_DESCRIPTOR:
+            extra_start = entry.header_offset + _LOCAL_HEADER.size + len(entry.filename.encode())
+            for descriptor in _DESCRIPTOR_BYTES:
+                offset = self._ends[entry.header_offset] - descriptor - entry.compress_size
+                if offset % _TORCH_ALIGNMENT == 0 and 4 <= offset - extra_start <= _TORCH_MAX_EXTRA:
+                    return offset
+        return None
+
+    def _read_offset(self, entry: zipfile.ZipInfo, what: str) -> int:
+        start, end = entry.header_offset, self._ends[entry.header_offset]
+        wanted = _LOCAL_HEADER.size + len(entry.filename.encode()) + 2
+        header = self._file.read(start, min(wanted, end - start))
+        if len(header) < _LOCAL_HEADER.size or not header.startswith(b"PK\3\4"):
+            raise FormatError(f"{what} has no header at byte {start}, where the archive's directory puts it")
+        _, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(header)
+        extra_start = _LOCAL_HEADER.size + name_bytes
+        offset: int = start + extra_start + extra_bytes
+        if offset + entry.compress_size > end:
+            raise FormatError(f"{what} ends at byte {offset + entry.compress_size}, but the next starts at byte {end}")
+        if extra_bytes and header[extra_start:] == b"FB" and offset % _TORCH_ALIGNMENT == 0:
+            self._padded_by_torch = True
+        return offset
+
+
+def _inflate(entry: zipfile.ZipInfo, offset: int, what: str, file: ByteRanges) -> bytes:
+    """Memory grows with what really comes out, and never beyond the size that the directory gave."""
+    inflater, output, crc = zlib.decompressobj(-zlib.MAX_WBITS), io.BytesIO(), 0
+    end = offset + entry.compress_size
+    for start in range(offset, end, _INFLATE_BYTES):
+        compressed = file.read(start, min(_INFLATE_BYTES, end - start))
+        try:
+            block = inflater.decompress(compressed, entry.file_size - output.tell() + 1)
+        except zlib.error as error:
+            raise FormatError(f"{what} cannot be inflated: {error}") from None
+        output.write(block)
+        crc = zlib.crc32(block, crc)
+        if inflater.eof or output.tell() > entry.file_size:
+            break
+    if output.tell() != entry.file_size or not inflater.eof:
+        raise FormatError(f"{what} does not inflate to the {entry.file_size} bytes that it claims")
+    _check_crc(entry, crc, what)
+    return output.getvalue()
+
+
+def _check_crc(entry: zipfile.ZipInfo, crc: int, what: str) -> None:
+    if entry.CRC not in (crc, 0):  # PyTorch can be told to write no checksums
+        raise ChecksumError(f"{what} is damaged: its CRC-32 is {crc:08x}, but {entry.CRC:08x} was written")
+
+
+def _read_directory(file: ByteRanges) -> tuple[list[zipfile.ZipInfo], int]:
+    try:
+        with zipfile.ZipFile(cast(IO[bytes], _Seekable(file))) as archive:
+            return archive.infolist(), archive.start_dir
+    except _ReadFailed as failed:
+        failure = failed.error
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error) as error:
+        failure = FormatError(
+            f"{file.name} starts as a zip archive, such as torch.save writes, but its directory cannot be read "
+            f"({quoted(str(error))}); the file may be truncated at {file.size} bytes"
+        )
+    raise failure
+
+
+class _ReadFailed(Exception):
+    """Carries an error past `zipfile`, which would take an `OSError` for a damaged archive."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class _Seekable:
+    """As much of a file object as `zipfile` needs to list entries. Its several looks at the end share one read."""
+
+    def __init__(self, file: ByteRanges) -> None:
+        self._file = file
+        self._position = 0
+        self._tail_start = max(0, file.size - 2048)
+        self._tail: bytes | None = None
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("an offset lies before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, nbytes: int = -1) -> bytes:
+        start = min(self._position, self._file.size)
+        self._position = self._file.size if nbytes < 0 else min(start + nbytes, self._file.size)
+        try:
+            return self._read(start, self._position - start)
+        except Exception as error:
+            raise _ReadFailed(error) from None
+
+    def _read(self, start: int, nbytes: int) -> bytes:
+        if nbytes > MAX_DIRECTORY_BYTES:
+            raise LimitError(
+                f"{self._file.name} has a zip directory of {nbytes} bytes; the limit is {MAX_DIRECTORY_BYTES}"
+            )
+        if start < self._tail_start:
+            return self._file.read(start, nbytes)
+        if self._tail is None:
+            self._tail = self._file.read(self._tail_start, self._file.size - self._tail_start)
+        return self._tail[start - self._tail_start :][:nbytes]
