@@ -6,7 +6,7 @@ from typing import Any
 
 from asynctensor._errors import FormatError
 from asynctensor._formats.cursor import Cursor
-from asynctensor._formats.limits import quoted
+from asynctensor._formats.limits import pickle_limit, quoted
 from asynctensor._formats.pickle_numpy import NUMPY_GLOBALS, NumpyArray
 from asynctensor._formats.pickle_python import PYTHON_GLOBALS, Args
 from asynctensor._formats.pickle_tree import Leaf, Location, Source, build_table
@@ -20,7 +20,7 @@ _SPLIT_TABLE = "UnpackBigParamInfor@@"
 
 def read_table(file: ByteRanges) -> Table:
     cursor = Cursor(file)
-    reader = Unpickler(cursor, _GLOBALS)
+    reader = Unpickler(cursor, _GLOBALS, pickle_limit(file))
     root = reader.load()
     if cursor.remaining:
         raise FormatError(

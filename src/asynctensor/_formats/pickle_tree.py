@@ -13,13 +13,11 @@ from typing import Any, NamedTuple
 
 from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats.cursor import MemoryRanges
-from asynctensor._formats.limits import check_expansion, check_tensor_count, quoted
+from asynctensor._formats.limits import check_expansion, check_tensor_count, pickle_limit, quoted
 from asynctensor._formats.table import MAX_HEADER_BYTES, ByteRanges, Detail, Piece, Table
 from asynctensor._formats.unpickler import StandIn, Unpickler
 from asynctensor._trees.walk import MAX_DEPTH, Branch, Slot, child_name
 from asynctensor.layout._dtypes import DType
-
-MAX_VALUES = 8_000_000
 
 _KINDS: dict[type, str] = {list: "list", tuple: "tuple", OrderedDict: "ordered", Counter: "counter"}
 
@@ -114,8 +112,8 @@ class _Builder:
             if total.tensors != tensors:
                 raise FormatError(f"{self._name} has tensors in the _metadata of an OrderedDict")
         check_tensor_count(total.tensors, self._source.file)
-        if total.values > MAX_VALUES:
-            raise LimitError(f"{self._name} expands to at least {total.values} values; the limit is {MAX_VALUES}")
+        if total.values > (limit := pickle_limit(self._source.file)):
+            raise LimitError(f"{self._name} expands to at least {total.values} values; its limit is {limit}")
         return total
 
     def _count(self, total: _Measured, key: object, child: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from asynctensor._errors import FormatError
 from asynctensor._formats.cursor import Cursor
-from asynctensor._formats.limits import quoted
+from asynctensor._formats.limits import pickle_limit, quoted
 from asynctensor._formats.pickle_torch import TORCH_GLOBALS, StorageIndex
 from asynctensor._formats.pickle_tree import Source, build_table
 from asynctensor._formats.table import ByteRanges, Piece, Table
@@ -14,7 +14,7 @@ _COUNT_BYTES = 8
 
 def read_table(file: ByteRanges) -> Table:
     cursor, index = Cursor(file), StorageIndex()
-    reader = Unpickler(cursor, TORCH_GLOBALS, index)
+    reader = Unpickler(cursor, TORCH_GLOBALS, pickle_limit(file), index)
     reader.load()  # the magic number, by which the file was recognised
     if reader.load() != _VERSION:
         raise FormatError(f"{file.name} is a pre-zip torch.save file whose version is not {_VERSION}")

@@ -2,7 +2,7 @@
 
 from asynctensor._errors import FormatError
 from asynctensor._formats.cursor import Cursor, MemoryRanges
-from asynctensor._formats.limits import quoted
+from asynctensor._formats.limits import pickle_limit, quoted
 from asynctensor._formats.pickle_torch import TORCH_GLOBALS, StorageIndex
 from asynctensor._formats.pickle_tree import Source, build_table
 from asynctensor._formats.table import MAX_HEADER_BYTES, ByteRanges, Piece, Table
@@ -26,7 +26,7 @@ def read_table(file: ByteRanges) -> Table:
         archive.check(name, cursor.peek(piece.nbytes))
 
     index = StorageIndex()
-    reader = Unpickler(cursor, TORCH_GLOBALS, index)
+    reader = Unpickler(cursor, TORCH_GLOBALS, pickle_limit(file), index)
     root = reader.load()
     storages = {key: _storage(archive, f"{folder}data/{key}", n, file.name) for key, n in index.nbytes.items()}
     source = Source(file, inflated, storages, _is_big_endian(archive, folder + "byteorder", file.name))

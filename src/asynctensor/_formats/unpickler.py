@@ -16,7 +16,6 @@ from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats.cursor import Cursor
 from asynctensor._formats.limits import quoted
 
-MAX_STEPS = 8_000_000  # a PyTorch tensor takes about 40
 MAX_INT_BYTES = 1024
 MAX_KEY_LENGTH = 1 << 16
 _MAX_KEY_ITEMS = 16
@@ -102,12 +101,14 @@ class Unpickler:
         self,
         cursor: Cursor,
         known: Mapping[str, object],
+        max_steps: int,
         persistent_load: "Callable[[Any, Unpickler], object] | None" = None,
     ) -> None:
         self.cursor = cursor
         self.name = cursor.file.name
         self._known = known
         self._persistent_load = persistent_load
+        self._max_steps = max_steps
         self._steps = 0
         self._stack: list[Any] = []
         self._marked: list[list[Any]] = []
@@ -119,8 +120,8 @@ class Unpickler:
         try:
             while (code := take(1, _PART)) != op.STOP:
                 self._steps += 1
-                if self._steps > MAX_STEPS:
-                    raise self._too_long()
+                if self._steps > self._max_steps:
+                    raise LimitError(f"{self.name} has a pickle of more than {self._max_steps} steps, its limit")
                 if code not in _OPCODES:
                     raise self.damaged(f"has the unsupported opcode {code!r} at byte {self.cursor.position - 1}")
                 width, run = _OPCODES[code]
@@ -157,9 +158,6 @@ class Unpickler:
         if key is None or type(key) in (str, bytes, bool, float) or (type(key) is int and key.bit_length() <= 64):
             return key
         raise FormatError(f"{self.name} has a dict key that is not a string, a 64-bit number or a short tuple of them")
-
-    def _too_long(self) -> LimitError:
-        return LimitError(f"{self.name} has a pickle of more than {MAX_STEPS} steps, which is the limit")
 
     def _push(self, value: object) -> None:
         self._stack.append(value)

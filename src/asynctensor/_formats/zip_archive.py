@@ -18,7 +18,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _HAS_DESCRIPTOR = 0x1, 0x8
 _DESCRIPTOR_BYTES = (16, 24)  # the second in zip64
 _TORCH_ALIGNMENT = 64
-_TORCH_MAX_EXTRA = 28 + 4 + _TORCH_ALIGNMENT  # a zip64 field, and the padding with its own header
+_PADDING_HEADER_BYTES = 4
 _INFLATE_BYTES = 1 << 20
 _MAX_DEFLATE_RATIO = 1032
 
@@ -74,14 +74,14 @@ class Archive:
         return f"{self._file.name}: entry {quoted(name)}"
 
     def _predicted_offset(self, entry: zipfile.ZipInfo) -> int | None:
-        """Spares a read per tensor: PyTorch aligns each entry's data, and puts only a descriptor after it."""
-        if self._padded_by_torch and entry.flag_bits & _HAS_DESCRIPTOR:
-            extra_start = entry.header_offset + _LOCAL_HEADER.size + len(entry.filename.encode())
-            for descriptor in _DESCRIPTOR_BYTES:
-                offset = self._ends[entry.header_offset] - descriptor - entry.compress_size
-                if offset % _TORCH_ALIGNMENT == 0 and 4 <= offset - extra_start <= _TORCH_MAX_EXTRA:
-                    return offset
-        return None
+        """Spares a read per tensor. PyTorch pads each header to the next multiple of 64, and the result is
+        trusted only if it leaves exactly a descriptor between the data and the next entry."""
+        if not (self._padded_by_torch and entry.flag_bits & _HAS_DESCRIPTOR):
+            return None
+        header_bytes = _LOCAL_HEADER.size + len(entry.filename.encode()) + len(entry.extra) + _PADDING_HEADER_BYTES
+        offset = entry.header_offset + header_bytes
+        offset += -offset % _TORCH_ALIGNMENT
+        return offset if self._ends[entry.header_offset] - offset - entry.compress_size in _DESCRIPTOR_BYTES else None
 
     def _read_offset(self, entry: zipfile.ZipInfo, what: str) -> int:
         start, end = entry.header_offset, self._ends[entry.header_offset]
