@@ -90,3 +90,22 @@ def assert_same(actual, expected):
             assert_same(each, other)
     else:
         assert actual == expected
+
+
+class Sparse(Bytes):
+    """A large file that is zeros except for `parts`, given by offset."""
+
+    def __init__(self, parts, size):
+        super().__init__(b"")
+        self.parts, self.size = parts, size
+
+    def read(self, offset, nbytes):
+        assert 0 <= offset <= offset + nbytes <= self.size
+        assert nbytes < 1 << 24, "a payload was read"
+        self.reads.append(nbytes)
+        result = bytearray(nbytes)
+        for start, data in self.parts.items():
+            low, high = max(start, offset), min(start + len(data), offset + nbytes)
+            if low < high:
+                result[low - offset : high - offset] = data[low - start : high - start]
+        return bytes(result)
