@@ -64,6 +64,15 @@ class Checksums(NamedTuple):
     digests: bytes
 
 
+class Shard(NamedTuple):
+    """A file's place among those of one sharded save. The first holds the description of the whole tree."""
+
+    save: str
+    position: int
+    total: int
+    tree: tuple[Any] | None
+
+
 @dataclass(slots=True)
 class Table:
     """One row per tensor, kept in columns since a file may hold 100,000 of them.
@@ -83,6 +92,7 @@ class Table:
     tree: tuple[Any] | None = None
     origins: list[str] | None = None  # by row, in our own files: the framework and the kind of place saved from
     checksums: Checksums | None = None
+    shard: Shard | None = None
 
     def add(self, name: str, dtype: DType, shape: tuple[int, ...], offset: int, detail: Detail | None = None) -> int:
         row = len(self.names)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from asynctensor._errors import LimitError
 
 MAX_DEPTH = 100
 PLAIN_TYPES = (type(None), bool, int, float, str, bytes, np.generic)
+ABSENT = object()
 
 
 class Slot(int):
@@ -24,10 +25,10 @@ class Slot(int):
 class Branch:
     """A container as it was when captured. Its children are branches, slots and plain values."""
 
-    kind: str  # "dict", "ordered", "counter", "list", "tuple" or "dataclass"
+    kind: str  # "dict", "ordered", "counter", "list", "tuple", "dataclass" or "object"
     keys: Sequence[Any]
     children: list[Any]
-    metadata: Any = None  # the skeleton of an OrderedDict's `_metadata`, which PyTorch reads
+    metadata: Any = None  # the skeleton of an OrderedDict's `_metadata`, which PyTorch reads; an object's type
     rebuild: Callable[[Sequence[Any], list[Any]], Any] | None = None  # makes the caller's own container type
 
 
@@ -48,7 +49,7 @@ def flatten(tree: Any, is_array: Callable[[Any], bool], *, keep_types: bool = Fa
 
 
 def unflatten(skeleton: Any, leaves: Sequence[Any] | Mapping[int, Any]) -> Any:
-    """Build new containers around `leaves`."""
+    """Build new containers around `leaves`. One that is ABSENT leaves a mapping, and is None in a sequence."""
     if type(skeleton) is Slot:
         return leaves[skeleton]
     if type(skeleton) is not Branch:
@@ -57,9 +58,10 @@ def unflatten(skeleton: Any, leaves: Sequence[Any] | Mapping[int, Any]) -> Any:
     if skeleton.rebuild is not None:
         return skeleton.rebuild(skeleton.keys, values)
     if skeleton.kind in ("list", "tuple"):
+        values = [None if value is ABSENT else value for value in values]
         return values if skeleton.kind == "list" else tuple(values)
-    items = dict(zip(skeleton.keys, values, strict=True))
-    if skeleton.kind == "dict":
+    items = {key: value for key, value in zip(skeleton.keys, values, strict=True) if value is not ABSENT}
+    if skeleton.kind in ("dict", "object"):
         return items
     if skeleton.kind == "counter":
         return Counter(items)
@@ -72,6 +74,24 @@ def unflatten(skeleton: Any, leaves: Sequence[Any] | Mapping[int, Any]) -> Any:
 def child_name(parent: str | None, key: object) -> str:
     """A leaf's name is its path joined with dots. The root has no name."""
     return str(key) if parent is None else f"{parent}.{key}"
+
+
+def nodes(skeleton: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Every branch, slot and plain value with its name, parents first."""
+    yield name or "", skeleton
+    if type(skeleton) is Branch:
+        for key, child in zip(skeleton.keys, skeleton.children, strict=True):
+            yield from nodes(child, child_name(name, key))
+
+
+def is_flat(skeleton: Any) -> bool:
+    """Whether the names of its arrays say all there is: it is a plain dict of them."""
+    return (
+        type(skeleton) is Branch
+        and skeleton.kind == "dict"
+        and all(type(child) is Slot for child in skeleton.children)
+        and all(type(key) is str for key in skeleton.keys)
+    )
 
 
 _Walk = tuple[Callable[[Any], bool], bool, list[str], list[Any]]
@@ -87,7 +107,9 @@ def _capture(node: Any, name: str | None, depth: int, walk: _Walk) -> Any:
     if branch is None:
         return node
     if depth >= MAX_DEPTH:
-        raise LimitError(f"the tree is nested more than {MAX_DEPTH} deep at {str(name)[:60]!r}; does it contain itself?")
+        raise LimitError(
+            f"the tree is nested more than {MAX_DEPTH} deep at {str(name)[:60]!r}; does it contain itself?"
+        )
     branch.children = [
         _capture(child, child_name(name, key), depth + 1, walk)
         for key, child in zip(branch.keys, branch.children, strict=True)

@@ -26,7 +26,8 @@ class DType:
 
         if not hasattr(ml_dtypes, self.name):
             raise TypeError(f"NumPy has no dtype for {self.name}; keep such tensors in PyTorch")
-        return np.dtype(getattr(ml_dtypes, self.name))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return dtype
 
     @cached_property
     def bits(self) -> np.dtype[Any]:

@@ -1,0 +1,118 @@
+"""Timing, cache control and reporting that the benchmarks share."""
+
+import asyncio
+import gc
+import os
+import resource
+import statistics
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+class Timing(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+    def rate(self, nbytes):
+        return (
+            f"{nbytes / self.median / 1e9:.2f} GB/s ({nbytes / self.high / 1e9:.2f} to {nbytes / self.low / 1e9:.2f})"
+        )
+
+    def __str__(self):
+        unit, scale = ("s", 1) if self.median >= 1 else ("ms", 1e3) if self.median >= 1e-3 else ("us", 1e6)
+        return f"{self.median * scale:.3g} {unit} ({self.low * scale:.3g} to {self.high * scale:.3g})"
+
+
+def summary(seconds):
+    return Timing(statistics.median(seconds), min(seconds), max(seconds))
+
+
+def in_turns(contenders, rounds=5, before=None, check=None):
+    """Time each of `contenders`, a dict of functions, once a round. `before` and `check` are not timed."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, action in contenders.items():
+            if before:
+                before(name)
+            gc.collect()
+            start = time.perf_counter()
+            result = action()
+            seconds[name].append(time.perf_counter() - start)
+            if check:
+                check(name, result)
+            del result
+    return {name: summary(each) for name, each in seconds.items()}
+
+
+def target(label, value, *, at_least=None, at_most=None, unit=""):
+    met = value >= at_least if at_least is not None else value <= at_most
+    goal = f">= {at_least}" if at_least is not None else f"<= {at_most}"
+    print(f"{'met   ' if met else 'MISSED'} {label}: {value:.3g}{unit} (target {goal}{unit})", flush=True)
+    return met
+
+
+def files_of(path):
+    path = Path(path)
+    return [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
+
+
+def evict(path):
+    """Drop a file, or a folder's files, from the page cache."""
+    for file in files_of(path):
+        descriptor = os.open(file, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def warm(path):
+    for file in files_of(path):
+        with open(file, "rb", buffering=0) as stream:
+            buffer = bytearray(8 * MIB)
+            while stream.readinto(buffer):
+                pass
+
+
+def fsync(path):
+    """Make a peer's file as durable as ours: the file, then its folder."""
+    for each in (*files_of(path), Path(path).parent):
+        descriptor = os.open(each, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def random_tensors(count, nbytes_each, seed=0):
+    generator = np.random.default_rng(seed)
+    return {f"layer{index}.weight": generator.random(nbytes_each // 4, np.float32) for index in range(count)}
+
+
+def peak_memory():
+    """This process's largest resident size so far, in bytes."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB
+
+
+@asynccontextmanager
+async def ticker(period=0.001):
+    """Gives a list that fills with how late, in seconds, each tick on this loop came."""
+    delays = []
+
+    async def tick():
+        while True:
+            start = time.perf_counter()
+            await asyncio.sleep(period)
+            delays.append(max(0.0, time.perf_counter() - start - period))
+
+    task = asyncio.create_task(tick())
+    await asyncio.sleep(0)
+    try:
+        yield delays
+        await asyncio.sleep(2 * period)
+    finally:
+        task.cancel()

@@ -1,0 +1,67 @@
+"""The kernels of the `cuda` backend. Each compiles at its first launch, which is on a lane."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from asynctensor.layout._dtypes import DTYPES
+
+COPY_ROWS = r"""
+extern "C" __global__ void copy_rows(const unsigned long long* table) {
+  const unsigned long long* row = table + 3 * (size_t)blockIdx.x;
+  char* dst = (char*)row[0];
+  const char* src = (const char*)row[1];
+  size_t n = row[2], wide = ((row[0] | row[1]) & 15) ? 0 : n / 16;
+  for (size_t i = threadIdx.x; i < wide; i += blockDim.x) ((uint4*)dst)[i] = ((const uint4*)src)[i];
+  for (size_t i = 16 * wide + threadIdx.x; i < n; i += blockDim.x) dst[i] = src[i];
+}"""
+
+# By (destination, source). bfloat16 is converted on its bits, rounding to even as the host does; None
+# leaves it to CuPy. Other pairs would round twice there, so they are cast on the host.
+CASTS = {
+    ("float16", "float32"): None,
+    ("float32", "float16"): None,
+    ("float32", "float64"): None,
+    ("float64", "float32"): None,
+    ("float32", "bfloat16"): "y = (unsigned int)x << 16",
+    ("bfloat16", "float32"): (
+        "y = (x & 0x7fffffffu) > 0x7f800000u ? (x >> 16 & 0x8000u) | 0x7fc0u : (x + 0x7fffu + (x >> 16 & 1u)) >> 16"
+    ),
+}
+
+
+@cache
+def copy_rows() -> Any:
+    """One block for each (destination, source, bytes) row of a table."""
+    import cupy
+
+    return cupy.RawKernel(COPY_ROWS, "copy_rows")
+
+
+def split_rows(rows: npt.NDArray[np.uint64], largest: int) -> npt.NDArray[np.uint64]:
+    """Cut long rows, so that many blocks share them."""
+    pieces = ((rows[:, 2] + np.uint64(largest - 1)) // np.uint64(largest)).astype(np.intp)
+    split = np.repeat(rows, pieces, axis=0)
+    skipped = ((np.arange(len(split)) - np.repeat(np.cumsum(pieces) - pieces, pieces)) * largest).astype(np.uint64)
+    split[:, :2] += skipped[:, None]
+    split[:, 2] = np.minimum(split[:, 2] - skipped, np.uint64(largest))
+    return split
+
+
+@cache
+def converter(dst: str, src: str) -> tuple[np.dtype[Any], np.dtype[Any], Callable[[Any, Any], object]]:
+    """The dtypes to view both sides as, and a function of (target, source) that runs on the current stream."""
+    import cupy
+
+    if dst == src:
+        bits = np.dtype(np.complex128) if DTYPES[dst].itemsize == 16 else DTYPES[dst].bits
+        return bits, bits, cupy.copyto
+    operation = CASTS[dst, src]
+    if operation is None:
+        return np.dtype(dst), np.dtype(src), cupy.copyto
+    dst_bits, src_bits = DTYPES[dst].bits, DTYPES[src].bits
+    kernel = cupy.ElementwiseKernel(f"{src_bits} x", f"{dst_bits} y", operation, f"{src}_to_{dst}")
+    return dst_bits, src_bits, lambda target, source: kernel(source, target)

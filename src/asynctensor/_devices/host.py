@@ -1,0 +1,56 @@
+"""The backends of `cpu` and `pinned`. The host has no streams: its work is done when the call returns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from asynctensor._devices.backend import Backend, Direction
+from asynctensor._devices.memory import address_of, copy_bytes
+from asynctensor._devices.pinned import PinnedMemory
+
+_ALIGNMENT = 64  # a cache line, and what JAX needs to share memory
+
+
+class HostBackend(Backend):
+    name = "cpu"
+
+    def device_count(self) -> int:
+        return 1
+
+    def allocate(self, device: int, nbytes: int, stream: Any) -> tuple[int, object]:
+        owner = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        address = address_of(owner)
+        return address + -address % _ALIGNMENT, owner
+
+    def create_stream(self, device: int) -> None:
+        return None
+
+    def current_streams(self, device: int) -> Sequence[None]:
+        return [None]
+
+    def record_event(self, device: int, stream: Any) -> None:
+        return None
+
+    def wait_event(self, device: int, stream: Any, event: Any) -> None:
+        return None
+
+    def synchronize_event(self, device: int, event: Any) -> None:
+        return None
+
+    def copy(self, device: int, stream: Any, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        copy_bytes(dst, src, nbytes)
+
+
+class PinnedBackend(HostBackend):
+    """Page-aligned memory, registered with CUDA where there is a GPU."""
+
+    name = "pinned"
+
+    def __init__(self, find_cuda: Callable[[], Backend | None]) -> None:
+        self._find_cuda = find_cuda
+
+    def allocate(self, device: int, nbytes: int, stream: Any) -> tuple[int, object]:
+        cuda = self._find_cuda()
+        owner = PinnedMemory(nbytes, cuda, getattr(cuda, "last_device", 0))
+        return owner.address, owner

@@ -1,0 +1,81 @@
+"""Host memory by address. Whoever passes an address keeps its owner alive."""
+
+import ctypes
+import mmap
+import sys
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from asynctensor._runtime.settings import KIB, MIB, PAGE, round_up
+
+# The whole address space as bytes: a slice of it is a buffer for any address, at a fraction of an array's cost.
+MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+
+# Taking the GIL back from a busy thread can cost 5 ms, so short copies keep it.
+KEEP_GIL_BELOW = 256 * KIB
+HUGE_PAGE = 2 * MIB
+
+_madvise = ctypes.PyDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_DATA_FIELD = object.__basicsize__  # an ndarray's data pointer comes first after the object's header
+
+
+def copy_bytes(dst: int, src: int, nbytes: int) -> None:
+    if nbytes < KEEP_GIL_BELOW:
+        MEMORY[dst : dst + nbytes] = MEMORY[src : src + nbytes]
+    else:
+        ctypes.memmove(dst, src, nbytes)
+
+
+_WORDS = MEMORY[: len(MEMORY) // 8 * 8].cast("Q")
+
+
+def address_of(array: npt.NDArray[Any]) -> int:
+    """What `PyArray_DATA` gives. `array.ctypes.data` is ten times slower, which shows with many small tensors."""
+    return _WORDS[(id(array) + _DATA_FIELD) >> 3]
+
+
+def address_of_buffer(buffer: Any) -> int:
+    return address_of(np.frombuffer(buffer, np.uint8))
+
+
+class _Exported:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def array_at(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: np.dtype[Any], owner: object = None
+) -> npt.NDArray[Any]:
+    """A writable view that keeps `owner` alive. `strides` are in bytes."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
+    return np.asarray(_Exported(interface | {"version": 3}, owner)).view(dtype)
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """Filling fresh memory is bound by page faults, and a huge page saves 511 of 512."""
+    if nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = round_up(address, mmap.PAGESIZE)
+        _madvise(start, (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
+def map_pages(nbytes: int, *, internal: bool) -> tuple[int, mmap.mmap]:
+    """Page-aligned memory that is committed as it is touched. A forked child does not inherit `internal` memory."""
+    mapping = mmap.mmap(-1, round_up(max(nbytes, 1), PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    address = address_of_buffer(mapping)
+    advise_huge_pages(address, nbytes)
+    if internal:
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_DONTFORK)
+    return address, mapping
+
+
+_probe = np.empty(1)
+if address_of(_probe) != _probe.ctypes.data:
+    raise ImportError("asynctensor needs a 64-bit CPython, whose NumPy arrays have the usual C layout")

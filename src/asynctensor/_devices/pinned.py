@@ -1,0 +1,120 @@
+"""Blocks of page-aligned host memory, which backends may pin, and the pool behind the `pinned` place."""
+
+import bisect
+import threading
+import weakref
+from contextlib import suppress
+from functools import partial
+
+from asynctensor._devices.backend import Backend, device_errors
+from asynctensor._devices.memory import array_at, map_pages
+from asynctensor._runtime.fork import after_fork, keep_forever
+from asynctensor._runtime.settings import MIB, PAGE, round_up
+from asynctensor._runtime.threads import unbounded
+from asynctensor.layout._dtypes import UINT8
+
+_CACHE_BYTES = 1024 * MIB  # of pinned blocks kept for reuse, since unpinning waits for the whole device
+
+
+class HostBlock:
+    def __init__(self, nbytes: int, *, internal: bool) -> None:
+        self.nbytes = nbytes
+        self.address, self._mapping = map_pages(nbytes, internal=internal)
+        self._pins: dict[Backend, int] = {}
+        self._lock = threading.Lock()
+        if internal:
+            _internal_blocks.add(self)
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self._pins)
+
+    def pin(self, backend: Backend, device: int) -> None:
+        """Slow the first time, so never on a loop's thread."""
+        if backend in self._pins or type(backend).pin is Backend.pin:
+            return
+        with self._lock, device_errors(f"{backend.name}:{device}", f"pin {self.nbytes} bytes of host memory"):
+            if backend not in self._pins:
+                # Fault the pages in first: while a driver pins, it holds up other threads' launches.
+                array_at(self.address, (self.nbytes // PAGE,), (PAGE,), UINT8.numpy).fill(0)
+                backend.pin(device, self.address, self.nbytes)
+                self._pins[backend] = device
+
+    def free(self) -> None:
+        """From any thread, finalizers included."""
+        if self._pins:
+            unbounded.submit(self._unpin_and_unmap)
+        else:
+            self._mapping.close()
+
+    def _unpin_and_unmap(self) -> None:
+        try:
+            for backend, device in self._pins.items():
+                backend.unpin(device, self.address, self.nbytes)
+        except Exception:
+            keep_forever(self)  # the driver still knows these addresses, so they must not be used again
+        else:
+            self._mapping.close()
+
+
+class PinnedMemory:
+    """Owns one allocation of the `pinned` place."""
+
+    def __init__(self, nbytes: int, backend: Backend | None, device: int = 0) -> None:
+        size = round_up(max(nbytes, 1), max(PAGE, 1 << max(0, nbytes.bit_length() - 4)))  # wastes an eighth at most
+        with _pool.lock:
+            block = _pool.cached[size].pop() if _pool.cached.get(size) else None
+            _pool.cached_bytes -= 0 if block is None else size
+        if block is None:
+            block = HostBlock(size, internal=False)
+            if backend is not None:
+                block.pin(backend, device)
+        self.address = block.address
+        with _pool.lock:
+            _pool.ends[block.address] = block.address + size
+            bisect.insort(_pool.starts, block.address)
+        weakref.finalize(self, partial(_give_back, block, _pool)).atexit = False
+
+
+def _give_back(block: HostBlock, pool: "_Pool") -> None:
+    if pool is not _pool:  # inherited through a fork: the parent's driver knows it, ours does not
+        return
+    with pool.lock:
+        del pool.ends[block.address]
+        pool.starts.remove(block.address)
+        if block.is_pinned and pool.cached_bytes + block.nbytes <= _CACHE_BYTES:
+            pool.cached.setdefault(block.nbytes, []).append(block)
+            pool.cached_bytes += block.nbytes
+            return
+    block.free()
+
+
+def is_pinned(address: int) -> bool:
+    """Whether the address lies in a live allocation of the `pinned` place, whichever array wraps it."""
+    if not _pool.starts:
+        return False
+    with _pool.lock, suppress(IndexError, KeyError):  # a collection may free a block between these lines
+        start = _pool.starts[bisect.bisect_right(_pool.starts, address) - 1]
+        return start <= address < _pool.ends[start]
+    return False
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # finalizers take it too
+        self.starts: list[int] = []
+        self.ends: dict[int, int] = {}
+        self.cached: dict[int, list[HostBlock]] = {}
+        self.cached_bytes = 0
+
+
+_pool = _Pool()
+_internal_blocks: weakref.WeakSet[HostBlock] = weakref.WeakSet()
+
+
+@after_fork
+def _discard_blocks() -> None:
+    global _pool
+    # The child has no such mappings, and unmapping their addresses could hit newer ones.
+    keep_forever(list(_internal_blocks))
+    _pool = _Pool()

@@ -1,0 +1,90 @@
+"""Where memory lives."""
+
+import re
+import sys
+from contextlib import suppress
+from typing import Any, NoReturn, final
+
+from asynctensor._errors import PlaceError
+
+KIND_PATTERN = re.compile(r"[a-z][a-z0-9_]*")
+_HOST_KINDS = ("cpu", "pinned")
+_places: dict[str, "Place"] = {}
+
+
+@final
+class Place:
+    """``Place("cpu")``, ``Place("cuda:1")``, ``Place("sim", 0)``, or from a PyTorch or CuPy device.
+
+    A place equals its own string. ``"cuda"`` without an index means the current GPU.
+    """
+
+    __slots__ = ("_name", "index", "is_host", "kind")
+
+    kind: str
+    index: int
+    is_host: bool
+    _name: str
+
+    def __new__(cls, place: Any, index: int | None = None) -> "Place":
+        if index is None:
+            known = place if type(place) is Place else _places.get(place) if type(place) is str else None
+            if known is not None:
+                return known
+        kind, number = _parse(_spelling(place) + ("" if index is None else f":{index}"))
+        name = kind if kind in _HOST_KINDS else f"{kind}:{number}"
+        new = object.__new__(cls)
+        for field, value in {"kind": kind, "index": number, "is_host": kind in _HOST_KINDS, "_name": name}.items():
+            object.__setattr__(new, field, value)
+        return _places.setdefault(name, new)  # one object per place, so that hot paths compare with `is`
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a Place cannot be changed")
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and self._name == other)
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Place, (self._name,)
+
+    def __str__(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"Place({self._name!r})"
+
+
+def _spelling(place: Any) -> str:
+    library, name = type(place).__module__.partition(".")[0], type(place).__name__
+    if isinstance(place, str | Place) or (library, name) == ("torch", "device"):
+        return str(place)
+    if (library, name) == ("cupy", "Device"):
+        return f"cuda:{place.id}"
+    raise PlaceError(f"{place!r:.80} is not a place; give a string such as 'cpu' or 'cuda:0'")
+
+
+def _parse(text: str) -> tuple[str, int]:
+    kind, colon, digits = text.strip().lower().partition(":")
+    if not KIND_PATTERN.fullmatch(kind) or (colon and not re.fullmatch("[0-9]{1,6}", digits)):
+        raise PlaceError(f"{text!r:.80} is not a place; write a name and an optional index, as in 'cpu' or 'cuda:0'")
+    kind = "cuda" if kind == "gpu" else kind
+    if kind in _HOST_KINDS and int(digits or 0):
+        raise PlaceError(f"{text!r} is not a place: {kind!r} takes no index")
+    return kind, int(digits) if digits else _current_gpu() if kind == "cuda" else 0
+
+
+def _current_gpu() -> int:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    if cupy is not None:
+        with suppress(RuntimeError):  # no driver: using the place will say so
+            return int(cupy.cuda.runtime.getDevice())
+    return 0
+
+
+CPU = Place("cpu")
+PINNED = Place("pinned")

@@ -1,0 +1,125 @@
+"""Find the backend of a place: built in, registered, or named by an entry point."""
+
+import threading
+from collections.abc import Callable
+
+from asynctensor._devices.backend import Backend, device_errors
+from asynctensor._devices.host import HostBackend, PinnedBackend
+from asynctensor._devices.place import KIND_PATTERN, Place
+from asynctensor._errors import PlaceError
+from asynctensor._runtime.fork import after_fork
+
+ENTRY_POINT_GROUP = "asynctensor.backends"
+_RESERVED = ("cpu", "pinned", "cuda", "gpu")
+
+_lock = threading.RLock()
+_available: dict[Place, Backend] = {}
+_cuda_problem: str | None = None
+on_replaced: list[Callable[[str], None]] = []
+
+
+def _cuda_if_present() -> Backend | None:
+    try:
+        return backend_named("cuda")
+    except PlaceError:
+        return None
+
+
+_backends: dict[str, Backend] = {"cpu": HostBackend(), "pinned": PinnedBackend(_cuda_if_present)}
+
+
+def register_backend(backend: Backend) -> None:
+    """Make the places ``"<backend.name>:<index>"`` usable. A backend of the same name is replaced."""
+    if not isinstance(backend, Backend):
+        raise TypeError(f"register_backend takes an instance of an asynctensor.Backend, not {backend!r}")
+    name = str(getattr(backend, "name", "")).lower()
+    if not KIND_PATTERN.fullmatch(name) or name in _RESERVED:
+        raise ValueError(
+            f"a backend cannot be named {name!r}: use a letter, then letters, digits or '_', "
+            f"and none of {', '.join(_RESERVED)}"
+        )
+    with _lock:
+        _backends[name] = backend
+        _available.clear()
+    for listener in on_replaced:
+        listener(name)
+
+
+def backend_of(place: Place) -> Backend:
+    """Raises PlaceError unless the place can be used here."""
+    backend = _available.get(place)
+    if backend is None:
+        with _lock:
+            backend = backend_named(place.kind)
+            with device_errors(place.kind, "count its devices"):
+                count = backend.device_count()
+            if place.index >= count:
+                raise PlaceError(f"there is no {place}: {place.kind!r} has {count} device(s), numbered from 0")
+            _available[place] = backend
+    return backend
+
+
+def usable_place(place: object) -> Place:
+    parsed = Place(place)
+    backend_of(parsed)
+    return parsed
+
+
+def backend_named(name: str) -> Backend:
+    with _lock:
+        if name not in _backends:
+            _backends[name] = _load(name)
+        return _backends[name]
+
+
+def backend_names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    plugins = [entry.name.lower() for entry in entry_points(group=ENTRY_POINT_GROUP)]
+    return list(dict.fromkeys(["cpu", "pinned", "cuda", "sim", *_backends, *plugins]))
+
+
+def _load(name: str) -> Backend:
+    global _cuda_problem
+    if name == "sim":
+        from asynctensor._devices.sim import SimBackend
+
+        return SimBackend()
+    if name == "cuda":
+        from asynctensor._devices.cuda import CudaBackend
+
+        if _cuda_problem is None:
+            try:
+                return CudaBackend()
+            except PlaceError as error:
+                _cuda_problem = str(error)  # looking again is slow, and every pinned allocation asks
+        raise PlaceError(_cuda_problem)
+    return _load_plugin(name)
+
+
+def _load_plugin(name: str) -> Backend:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        if entry.name.lower() == name:
+            try:
+                found = entry.load()
+                backend = found if isinstance(found, Backend) else found()
+            except Exception as error:
+                raise PlaceError(f"the backend {name!r} ({entry.value}) failed to load: {error!r}") from error
+            if not isinstance(backend, Backend):
+                raise PlaceError(f"the entry point {entry.value} gave {backend!r}, not an asynctensor.Backend")
+            return backend
+    raise PlaceError(
+        f"no backend is named {name!r}; the known ones are {', '.join(backend_names())}. "
+        "Install its plug-in, or call register_backend"
+    )
+
+
+@after_fork
+def _discard_cuda() -> None:
+    global _lock, _cuda_problem
+    _lock = threading.RLock()
+    _available.clear()
+    if _backends.pop("cuda", None) is not None:
+        _cuda_problem = "CUDA cannot be used in a process forked after it started; use the 'spawn' start method"

@@ -1,0 +1,249 @@
+"""A strict simulated device: the device path runs on it without a GPU, and a missing wait shows."""
+
+import bisect
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any, ClassVar
+
+import numpy as np
+
+from asynctensor._devices.backend import Backend, Direction, StridedMemory
+from asynctensor._devices.memory import address_of, array_at, copy_bytes
+from asynctensor._errors import DeviceError
+from asynctensor._runtime.fork import after_fork
+from asynctensor._runtime.future import Future
+from asynctensor._runtime.job import blocks_until
+from asynctensor._runtime.settings import KIB
+from asynctensor._runtime.threads import ThreadPool
+from asynctensor.layout._dtypes import DTYPES
+from asynctensor.layout._layout import extent
+
+_POISON = 0xDB
+_POISONED_BYTES = 256 * KIB  # at the start of an allocation; filling all of a large one would dominate its copies
+_FIRST_ADDRESS = 1 << 60  # beyond any host mapping, so sim memory can be reached only through a copy
+
+
+class _Allocation:
+    def __init__(self, backend: "SimBackend", device: int, nbytes: int) -> None:
+        self.data = np.empty(nbytes, np.uint8)
+        self.where = (backend.name, device)
+        with _Space.lock:
+            self.address = _Space.next_address
+            _Space.next_address += (nbytes // 256 + 2) * 256  # never used again, and with a gap after it
+            _Space.starts.append(self.address)
+            _Space.live[self.address] = self
+        weakref.finalize(self, backend._free, device, self.address, self.data).atexit = False
+
+
+class _Space:
+    """One address space for all simulated devices."""
+
+    lock = threading.RLock()  # finalizers take it too
+    next_address = _FIRST_ADDRESS
+    starts: ClassVar[list[int]] = []
+    live: ClassVar[weakref.WeakValueDictionary[int, _Allocation]] = weakref.WeakValueDictionary()
+
+
+class SimStream:
+    """A thread that runs what is queued on it, in order and later."""
+
+    def __init__(self, backend: "SimBackend", device: int) -> None:
+        self.place = f"{backend.name}:{device}"
+        self._backend = backend
+        self._device = device
+        self._thread = ThreadPool(f"stream-{self.place}", lambda: 1)
+
+    def launch(self, fn: Callable[..., object], /, *args: Any) -> None:
+        """Queue ``fn(*args)`` as a kernel would be. If it raises, the device has failed."""
+        self._thread.submit(partial(self._run, fn, args))
+
+    def _run(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
+        if self._device not in self._backend._faults:
+            try:
+                fn(*args)
+            except Exception as error:
+                self._backend._faults.setdefault(self._device, str(error) or repr(error))
+
+
+class SimBackend(Backend):
+    """A device made of threads and host memory, for tests and for machines without a GPU.
+
+    ``bandwidth`` is in bytes per second for each device and direction, ``latency`` in seconds for each
+    copy, and ``memory`` in bytes for each device. All three may be changed later.
+    """
+
+    def __init__(
+        self,
+        name: str = "sim",
+        *,
+        devices: int = 2,
+        bandwidth: float | None = None,
+        latency: float = 0.0,
+        memory: int | None = None,
+    ) -> None:
+        if devices < 1 or latency < 0 or (bandwidth is not None and bandwidth <= 0) or (memory or 0) < 0:
+            raise ValueError(
+                "devices and bandwidth must be positive, and latency and memory not negative: "
+                f"got {devices=}, {bandwidth=}, {latency=}, {memory=}"
+            )
+        self.name = name.lower()
+        self.bandwidth = bandwidth
+        self.latency = latency
+        self.memory = memory
+        self._used = [0] * devices
+        self._busy_until: dict[tuple[int, str], float] = {}
+        self._faults: dict[int, str] = {}
+        self._copies = count()
+        self._failing_copy: int | None = None
+
+    def fail(self, after: int = 0) -> None:
+        """Let ``after`` more copies run, and fail the next. Its device then stays failed, as a GPU does."""
+        self._copies, self._failing_copy = count(), after
+
+    def recover(self) -> None:
+        """Undo ``fail``, once the work that was queued has ended."""
+        self._failing_copy = None
+        self._faults.clear()
+
+    def memory_in_use(self, device: int = 0) -> int:
+        return self._used[device]
+
+    def device_count(self) -> int:
+        return len(self._used)
+
+    def allocate(self, device: int, nbytes: int, stream: Any) -> tuple[int, object]:
+        with _Space.lock:
+            if self.memory is not None and self._used[device] + nbytes > self.memory:
+                raise DeviceError(
+                    f"{self.name}:{device} is out of memory: {nbytes} bytes were asked for, "
+                    f"and {self._used[device]} of {self.memory} are in use"
+                )
+            allocation = _Allocation(self, device, nbytes)
+            self._used[device] += nbytes
+        # As with a caching allocator, the stream's earlier work may still write this memory.
+        stream.launch(allocation.data[:_POISONED_BYTES].fill, _POISON)
+        return allocation.address, allocation
+
+    def _free(self, device: int, address: int, data: Any) -> None:
+        data[:_POISONED_BYTES] = _POISON
+        with _Space.lock:
+            self._used[device] -= data.nbytes
+            del _Space.starts[bisect.bisect_left(_Space.starts, address)]
+
+    def free_memory(self, device: int) -> tuple[int, int] | None:
+        return None if self.memory is None else (self.memory - self._used[device], self.memory)
+
+    def create_stream(self, device: int) -> SimStream:
+        return SimStream(self, device)
+
+    def record_event(self, device: int, stream: Any) -> Future[str | None]:
+        event: Future[str | None] = Future()
+        _checked(stream)._thread.submit(lambda: event.set(stream._backend._faults.get(stream._device)))
+        return event
+
+    def wait_event(self, device: int, stream: Any, event: Any) -> None:
+        _checked(stream).launch(_block_on, event)
+
+    def synchronize_event(self, device: int, event: Any) -> None:
+        _block_on(event)
+
+    def copy(self, device: int, stream: Any, dst: int, src: int, nbytes: int, direction: Direction) -> None:
+        self._queue(device, stream, direction, nbytes, partial(self._move, device, [(dst, src, nbytes)], direction))
+
+    def copy_many(self, device: int, stream: Any, rows: Sequence[tuple[int, int, int]], direction: Direction) -> None:
+        nbytes = sum(row[2] for row in rows)
+        self._queue(device, stream, direction, nbytes, partial(self._move, device, rows, direction))
+
+    def can_copy_strided(self, dst_dtype: str, src_dtype: str) -> bool:
+        return dst_dtype == src_dtype or {dst_dtype, src_dtype} <= {"float16", "bfloat16", "float32"}
+
+    def copy_strided(
+        self,
+        device: int,
+        stream: Any,
+        dst: StridedMemory,
+        src: StridedMemory,
+        shape: tuple[int, ...],
+        direction: Direction,
+    ) -> None:
+        def view(side: StridedMemory, on_device: bool) -> Any:
+            low, high = extent(shape, side.strides)
+            start = self._reach(device if on_device else None, side.address + low, high - low - 1 + side.itemsize)
+            dtype = np.dtype(f"V{side.itemsize}") if dst.dtype == src.dtype else DTYPES[side.dtype].numpy
+            return array_at(start - low, shape, side.strides, dtype)
+
+        def move() -> None:
+            with np.errstate(all="ignore"):
+                np.copyto(view(dst, direction != "download"), view(src, direction != "upload"), casting="unsafe")
+
+        nbytes = math.prod(shape) * (dst if direction == "download" else src).itemsize
+        self._queue(device, stream, direction, nbytes, move)
+
+    def can_copy_peer(self, dst_device: int, src_device: int) -> bool:
+        return dst_device // 2 == src_device // 2  # linked in pairs, so that both routes between devices exist
+
+    def copy_peer(
+        self, device: int, stream: Any, dst_device: int, dst: int, src_device: int, src: int, nbytes: int
+    ) -> None:
+        def move() -> None:
+            copy_bytes(self._reach(dst_device, dst, nbytes), self._reach(src_device, src, nbytes), nbytes)
+
+        self._queue(device, stream, "peer", nbytes, move)
+
+    def _queue(self, device: int, stream: Any, link: str, nbytes: int, move: Callable[[], None]) -> None:
+        seconds = nbytes / self.bandwidth if self.bandwidth and link != "local" else 0.0
+        with _Space.lock:  # one engine serves all streams, in the order of queueing
+            due = max(time.monotonic(), self._busy_until.get((device, link), 0.0)) + seconds
+            self._busy_until[device, link] = due
+
+        def run() -> None:
+            if next(self._copies) == self._failing_copy:
+                raise RuntimeError("a copy failed, as SimBackend.fail asked")
+            began = time.monotonic()
+            if self.latency:  # before the bytes move, so that a reader who does not wait finds none of them
+                time.sleep(self.latency)
+            move()
+            if seconds:
+                time.sleep(max(0.0, max(due, began + seconds) + self.latency - time.monotonic()))
+
+        _checked(stream).launch(run)
+
+    def _move(self, device: int, rows: Sequence[tuple[int, int, int]], direction: Direction) -> None:
+        for dst, src, nbytes in rows:
+            target = self._reach(None if direction == "download" else device, dst, nbytes)
+            copy_bytes(target, self._reach(None if direction == "upload" else device, src, nbytes), nbytes)
+
+    def _reach(self, device: int | None, address: int, nbytes: int) -> int:
+        """The host address behind a range that must be live memory of `device`, or of the host for None."""
+        if device is None:
+            if address >= _FIRST_ADDRESS:
+                raise RuntimeError(f"the device address {address:#x} was used as a host address")
+            return address
+        with _Space.lock:
+            position = bisect.bisect_right(_Space.starts, address)
+            found = _Space.live.get(_Space.starts[position - 1]) if position else None
+        if found is None or found.where != (self.name, device) or address + nbytes > found.address + found.data.nbytes:
+            raise RuntimeError(f"{nbytes} bytes at {address:#x} are freed, or are not memory of this device")
+        return address_of(found.data) + address - found.address
+
+
+def _checked(stream: Any) -> SimStream:
+    if not isinstance(stream, SimStream):
+        raise TypeError(f"{stream!r} is not a stream of a simulated device")
+    return stream
+
+
+def _block_on(event: Future[str | None]) -> None:
+    blocks_until(event)
+    if event.result() is not None:
+        raise RuntimeError(event.result())
+
+
+@after_fork
+def _discard_lock() -> None:
+    _Space.lock = threading.RLock()

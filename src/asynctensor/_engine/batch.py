@@ -1,0 +1,122 @@
+"""The device work of one chunk in one direction: queued together, and waited for with one event."""
+
+from collections.abc import Callable
+
+from asynctensor._devices.backend import Direction, StridedMemory, device_errors
+from asynctensor._devices.context import Channel, Mark, mark, order_after
+from asynctensor._devices.place import Place
+from asynctensor._engine.pipeline import Route
+from asynctensor._engine.region import Region, align, offsets_of
+from asynctensor._errors import DeviceError
+from asynctensor._runtime import tracing
+from asynctensor._runtime.future import Future
+from asynctensor._runtime.steps import Steps, submit
+from asynctensor._stores.base import Halted
+
+_ROWS_PER_CALL = 16384
+
+
+class Batch:
+    def __init__(self, route: Route, place: Place, direction: Direction) -> None:
+        self._route = route
+        self._direction = direction
+        self._channel: Channel = route.channel(place, direction)
+        self._backend, self._device, self._stream = self._channel.backend, place.index, self._channel.stream
+        self._rows: list[tuple[int, int, int]] = []
+        self._others: list[Callable[[], object]] = []
+        self._nbytes = 0
+        self._kept: list[object] = []  # what the backend needs until the copies have ended
+        self._failure: BaseException | None = None
+        self.queued = False
+
+    def flat(self, dst: int, src: int, nbytes: int) -> None:
+        self._nbytes += nbytes
+        self._rows.append((dst, src, nbytes))
+
+    def peer(self, dst_place: Place, dst: int, src_place: Place, src: int, nbytes: int) -> None:
+        self._nbytes += nbytes
+        arguments = (self._device, self._stream, dst_place.index, dst, src_place.index, src, nbytes)
+        self._others.append(lambda: self._backend.copy_peer(*arguments))
+
+    def strided(self, dst: Region, src: Region) -> None:
+        """For what the backend's `can_copy_strided` takes."""
+        self._nbytes += src.nbytes
+        sides = [
+            StridedMemory(each.address, each.byte_strides, each.dtype.name, each.dtype.itemsize) for each in (dst, src)
+        ]
+        arguments = (self._device, self._stream, sides[0], sides[1], dst.shape, self._direction)
+        self._others.append(lambda: self._backend.copy_strided(*arguments))
+
+    def runs(self, dst: Region, src: Region) -> None:
+        """For any strides and any backend: a flat copy of each run of bytes that both sides have."""
+        self._nbytes += src.nbytes
+        self._others.append(lambda: self._queue_runs(*align(dst, src)))
+
+    def _queue_runs(self, dst: Region, src: Region) -> None:
+        shape, dst_strides, src_strides, run = dst.shape, dst.byte_strides, src.byte_strides, dst.dtype.itemsize
+        while shape and dst_strides[-1] == src_strides[-1] == run:
+            run, shape, dst_strides, src_strides = run * shape[-1], shape[:-1], dst_strides[:-1], src_strides[:-1]
+        count = dst.nbytes // run
+        for start in range(0, count, _ROWS_PER_CALL):
+            stop = min(count, start + _ROWS_PER_CALL)
+            targets = offsets_of(shape, dst_strides, start, stop).tolist()
+            sources = offsets_of(shape, src_strides, start, stop).tolist()
+            self._queue_rows([(dst.address + a, src.address + b, run) for a, b in zip(targets, sources, strict=True)])
+
+    def _queue_rows(self, rows: list[tuple[int, int, int]]) -> None:
+        if len(rows) == 1:
+            self._backend.copy(self._device, self._stream, *rows[0], self._direction)
+        elif rows:
+            self._kept.append(self._backend.copy_many(self._device, self._stream, rows, self._direction))
+
+    def start(self) -> Steps[Future[None]]:
+        """Queue the work. The future is done when the device has stopped, and only then may buffers be let go."""
+        channel, route = self._channel, self._route
+        gate = channel.gate
+        if gate is not None and not (yield from gate.enter(unless=route.halt)):
+            raise Halted
+        began = tracing.now()
+        with channel.lock:
+            try:
+                with device_errors(channel.place, "queue a copy"):
+                    self._queue()
+            except BaseException as error:
+                self._failure = error  # part of it may be queued, so it is waited for all the same
+            event = self._record()
+            if event is not None:
+                route.last_marks[channel] = event
+            self.queued = self._failure is None
+            stopped = submit(channel.waiter, self._wait, event, began)
+        if gate is not None:
+            stopped.add_callback(gate.leave)
+        return stopped
+
+    def _queue(self) -> None:
+        channel, route = self._channel, self._route
+        marks = route.marks[route.ordered.get(channel, 0) :]
+        order_after(channel.place, channel.stream, marks, self._backend)
+        route.ordered[channel] = route.ordered.get(channel, 0) + len(marks)
+        self._queue_rows(self._rows)
+        for operation in self._others:
+            operation()
+
+    def _record(self) -> Mark | None:
+        for _ in range(2):  # a device that cannot record at all has stopped
+            try:
+                return mark(self._channel.place, self._stream, self._backend)
+            except DeviceError as error:
+                self._failure = self._failure or error
+        return None
+
+    def _wait(self, event: Mark | None, began: int) -> None:
+        """On the channel's waiter thread."""
+        try:
+            if event is not None:
+                event.synchronize()
+        finally:
+            self._others, self._kept = [], []
+        channel = self._channel
+        tracing.record(self._direction, began, track=f"{channel.place} {channel.name}", bytes=self._nbytes)
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure

@@ -1,0 +1,187 @@
+"""A strided run of elements at an address, and the arithmetic that cuts it into boxes."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, final
+
+import numpy as np
+import numpy.typing as npt
+
+from asynctensor._devices.memory import address_of, array_at
+from asynctensor._devices.pinned import is_pinned
+from asynctensor._devices.place import CPU, PINNED, Place
+from asynctensor.layout._dtypes import DType, from_numpy
+from asynctensor.layout._layout import extent
+
+# How the stored bytes differ from the values that they stand for.
+SWAPPED, CONJ, NEG = 1, 2, 4
+
+Shape = tuple[int, ...]
+
+
+@final
+class Region:
+    """Holds `owner`, so the memory lives as long as this does. `strides` are in bytes, and None for C order."""
+
+    __slots__ = ("address", "dtype", "flags", "nbytes", "owner", "place", "readonly", "resolve", "shape", "strides")
+
+    def __init__(
+        self,
+        place: Place,
+        address: int,
+        shape: Shape,
+        strides: Shape | None,
+        dtype: DType,
+        owner: object = None,
+        flags: int = 0,
+        readonly: bool = False,
+    ) -> None:
+        self.place = place
+        self.address = address
+        self.shape = shape
+        self.dtype = dtype
+        self.nbytes: int = math.prod(shape) * dtype.itemsize
+        self.strides = None if strides is None or _is_c_order(shape, strides, dtype.itemsize) else strides
+        self.owner = owner
+        self.flags = flags
+        self.readonly = readonly
+        # Set while the address is not yet known: a blocking function that gives the real region.
+        self.resolve: Callable[[], Region] | None = None
+
+    @property
+    def size(self) -> int:
+        return self.nbytes // self.dtype.itemsize
+
+    @property
+    def byte_strides(self) -> Shape:
+        return c_strides(self.shape, self.dtype.itemsize) if self.strides is None else self.strides
+
+    def bounds(self) -> tuple[int, int]:
+        """The lowest address, and one past the highest."""
+        if self.strides is None:
+            return self.address, self.address + self.nbytes
+        low, high = extent(self.shape, self.strides)
+        return self.address + low, self.address + high - 1 + self.dtype.itemsize
+
+    def identity(self) -> tuple[object, ...]:
+        """Equal for two regions that are the same tensor."""
+        return (
+            (CPU if self.place.is_host else self.place),
+            self.address,
+            self.shape,
+            self.strides,
+            self.dtype,
+            self.flags,
+        )
+
+    def viewed(self, address: int, shape: Shape, strides: Shape | None, place: Place | None = None) -> "Region":
+        return Region(place or self.place, address, shape, strides, self.dtype, self.owner, self.flags, self.readonly)
+
+    def array(self, dtype: np.dtype[Any] | None = None) -> npt.NDArray[Any]:
+        """The stored elements of a region on the host. Its flags are not applied."""
+        return array_at(
+            self.address, self.shape, self.strides, self.dtype.numpy if dtype is None else dtype, self.owner
+        )
+
+
+def host_place(address: int) -> Place:
+    return PINNED if is_pinned(address) else CPU
+
+
+def region_of_array(array: npt.NDArray[Any]) -> Region:
+    address, flags, dtype = address_of(array), array.flags, array.dtype
+    strides = None if flags.c_contiguous else array.strides
+    swapped = 0 if dtype.isnative else SWAPPED
+    return Region(
+        host_place(address), address, array.shape, strides, from_numpy(dtype), array, swapped, not flags.writeable
+    )
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size or 1
+    return tuple(reversed(strides))
+
+
+def _is_c_order(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    for dim in range(len(shape) - 1, -1, -1):
+        if shape[dim] != 1 and strides[dim] != itemsize:
+            return 0 in shape
+        itemsize *= shape[dim]
+    return True
+
+
+def is_bytewise(dst: Region, src: Region) -> bool:
+    """Whether copying one to the other is copying one run of bytes."""
+    return dst.strides is None and src.strides is None and dst.dtype is src.dtype and dst.flags == src.flags
+
+
+def dense_order(region: Region) -> Shape | None:
+    """The dims, outermost first, of a region that is a permutation of C order and not C order itself."""
+    strides = region.strides
+    if strides is None:
+        return None
+    order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+    shape = tuple(region.shape[dim] for dim in order)
+    return order if _is_c_order(shape, tuple(strides[dim] for dim in order), region.dtype.itemsize) else None
+
+
+def align(lead: Region, other: Region) -> tuple[Region, Region]:
+    """Reorder, flip and merge the dims of both alike, so that C order walks `lead` by rising address."""
+    if lead.strides is None and other.strides is None:
+        return lead, other
+    lead_address, other_address = lead.address, other.address
+    dims = []
+    for size, ours, theirs in zip(lead.shape, lead.byte_strides, other.byte_strides, strict=True):
+        if ours < 0:
+            lead_address, other_address = lead_address + (size - 1) * ours, other_address + (size - 1) * theirs
+            ours, theirs = -ours, -theirs
+        if size != 1:
+            dims.append((size, ours, theirs))
+    merged: list[tuple[int, int, int]] = []
+    for size, ours, theirs in sorted(dims, key=lambda dim: -dim[1]):
+        if merged and merged[-1][1:] == (size * ours, size * theirs):
+            size *= merged.pop()[0]
+        merged.append((size, ours, theirs))
+    shape, lead_strides, other_strides = (tuple(dim[field] for dim in merged) for field in range(3))
+    return lead.viewed(lead_address, shape, lead_strides), other.viewed(other_address, shape, other_strides)
+
+
+def boxes(first: Region, second: Region, start: int, stop: int) -> Iterator[tuple[Region, Region]]:
+    """Cut the elements from `start` to `stop`, counted in C order, out of both regions as a few boxes."""
+    if first.strides is None and second.strides is None:
+        a, b = (
+            each.viewed(each.address + start * each.dtype.itemsize, (stop - start,), None) for each in (first, second)
+        )
+        yield a, b
+        return
+    sides = [(each, each.byte_strides) for each in (first, second)]
+    for corner, shape in index_boxes(first.shape, start, stop):
+        a, b = (
+            each.viewed(each.address + sum(map(int.__mul__, corner, strides)), shape, strides[len(corner) - 1 :])
+            for each, strides in sides
+        )
+        yield a, b
+
+
+def index_boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """Each is the leading indices of a box's first element, and its shape from the last of those dims on."""
+    units = c_strides(shape, 1)
+    while start < stop:
+        dim = next(dim for dim, unit in enumerate(units) if start % unit == 0 and unit <= stop - start)
+        corner = tuple(start // units[each] % shape[each] for each in range(dim + 1))
+        count = min(shape[dim] - corner[dim], (stop - start) // units[dim])
+        yield corner, (count, *shape[dim + 1 :])
+        start += count * units[dim]
+
+
+def offsets_of(shape: Shape, strides: Shape, start: int, stop: int) -> npt.NDArray[np.int64]:
+    """The byte offsets of the elements from `start` to `stop`, counted in C order."""
+    remaining = np.arange(start, stop, dtype=np.int64)
+    offsets = np.zeros_like(remaining)
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        remaining, index = np.divmod(remaining, size)
+        offsets += index * stride
+    return offsets

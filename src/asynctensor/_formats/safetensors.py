@@ -1,0 +1,177 @@
+"""Read a safetensors header, with the tree and checksums that our own files add to it."""
+
+import json
+import math
+from contextlib import suppress
+from operator import itemgetter, lt, mul, sub
+from typing import Any
+
+from asynctensor._errors import FormatError, LimitError
+from asynctensor._formats import seal
+from asynctensor._formats.safetensors_types import DTYPE_OF_CODE, PACKED_BITS
+from asynctensor._formats.table import MAX_HEADER_BYTES, ByteRanges, Checksums, Detail, Shard, Table, checked_nbytes
+from asynctensor._trees.describe import skeleton_of
+from asynctensor.layout._dtypes import UINT8
+from asynctensor.layout._lod import checked_lod
+
+PREFIX_BYTES = 8
+METADATA_KEY = "__metadata__"
+_SMALLEST_BLOCK = 4096
+
+
+def header_length(prefix: bytes, what: str) -> int:
+    length = int.from_bytes(prefix, "little")
+    if length > MAX_HEADER_BYTES:
+        raise LimitError(f"{what} claims a safetensors header of {length} bytes; the limit is {MAX_HEADER_BYTES}")
+    return length
+
+
+def read_table(file: ByteRanges) -> Table:
+    if file.size < PREFIX_BYTES:
+        raise FormatError(f"{file.name} has {file.size} bytes, too few for safetensors; it may be truncated")
+    length = header_length(file.read(0, PREFIX_BYTES), file.name)
+    if PREFIX_BYTES + length > file.size:
+        raise FormatError(
+            f"the header of {file.name} ends at byte {PREFIX_BYTES + length}, but the file has {file.size} bytes; "
+            "it may be truncated"
+        )
+    return parse_header(file.read(PREFIX_BYTES, length), file.name, file.size)[0]
+
+
+def parse_header(header: bytes, what: str, size: int | None = None) -> tuple[Table, int]:
+    """Gives the table and the size of the whole file, which must be `size` if that is known."""
+    entries = _json_object(header, what)
+    metadata = entries.pop(METADATA_KEY, None)
+    metadata = {} if metadata is None else metadata
+    if type(metadata) is not dict or not all(type(value) is str for value in metadata.values()):
+        raise FormatError(f"the {METADATA_KEY} of {what} is not a mapping of strings to strings")
+    sealed = seal.is_sealed(header, metadata, what)
+    table = Table("safetensors", names=list(entries))
+    start = PREFIX_BYTES + len(header)
+    begins, ends = _fill_columns(table, list(entries.values()), what)
+    end = start + _check_coverage(table.names, begins, ends, what, start, size)
+    table.offsets = [start + begin for begin in begins]
+    table.metadata = {key: value for key, value in metadata.items() if not key.startswith("asynctensor.")}
+    if sealed:
+        _add_own_content(table, metadata.get(seal.CONTENT_KEY, ""), what, (start, end))
+    elif seal.CONTENT_KEY in metadata:
+        with suppress(FormatError):  # rewritten by another tool: the tree is kept only while it still fits
+            _add_own_content(table, metadata[seal.CONTENT_KEY], what, None)
+    return table, end
+
+
+def _json_object(header: bytes | str, what: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(header.decode() if isinstance(header, bytes) else header)
+    except RecursionError:
+        raise LimitError(f"the header of {what} is nested too deeply") from None
+    except ValueError as error:
+        raise FormatError(f"the header of {what} is not valid JSON: {error}") from None
+    if type(parsed) is not dict:
+        raise FormatError(f"the header of {what} is not a JSON object")
+    return parsed
+
+
+def _fill_columns(table: Table, entries: list[Any], what: str) -> tuple[list[int], list[int]]:
+    """Column by column and once per distinct shape, for speed. Anything unusual goes row by row instead."""
+    with suppress(KeyError, TypeError, ValueError):
+        dtypes = [DTYPE_OF_CODE[entry["dtype"]] for entry in entries]
+        lists = list(map(itemgetter("shape"), entries))
+        shapes = list(map(tuple, lists))
+        begins, ends = zip(*map(itemgetter("data_offsets"), entries), strict=True)
+        # 1.0 and True equal 1, so types are checked before shapes are told apart.
+        types = {type(dim) for shape in shapes for dim in shape} | set(map(type, begins)) | set(map(type, ends))
+        if types == {int} and set(map(type, lists)) == {list}:
+            sizes = {shape: checked_nbytes(shape, 8, what) // 8 for shape in set(shapes)}
+            needed = map(mul, map(sizes.__getitem__, shapes), [dtype.itemsize for dtype in dtypes])
+            if list(needed) == list(map(sub, ends, begins)):
+                table.dtypes, table.shapes = dtypes, shapes
+                return list(begins), list(ends)
+    ranges = [_add_row(table, row, entry, what) for row, entry in enumerate(entries)]
+    return [begin for begin, _ in ranges], [end for _, end in ranges]
+
+
+def _add_row(table: Table, row: int, entry: Any, what: str) -> tuple[int, int]:
+    what = f"tensor {table.names[row]!r:.200} of {what}"
+    code, shape, offsets = map(entry.get, ("dtype", "shape", "data_offsets")) if type(entry) is dict else (None,) * 3
+    if type(code) is not str or type(shape) is not list or type(offsets) is not list:
+        raise FormatError(f"{what} lacks a dtype, a shape or data_offsets")
+    if len(offsets) != 2 or any(type(offset) is not int for offset in offsets):
+        raise FormatError(f"the data_offsets of {what} are not two whole numbers")
+    if code not in DTYPE_OF_CODE and code not in PACKED_BITS:
+        raise FormatError(f"{what} has the unknown dtype {code!r:.40}")
+    dtype = DTYPE_OF_CODE.get(code, UINT8)
+    nbytes = checked_nbytes(shape, dtype.itemsize, what)
+    if bits := PACKED_BITS.get(code):
+        nbytes, spare = divmod(nbytes * bits, 8)
+        if spare:
+            raise FormatError(f"{what} has {math.prod(shape)} values of {bits} bits, which do not fill whole bytes")
+        table.details[row] = Detail(packed=(code, tuple(shape)))
+        shape = [nbytes] if shape[-1] * bits % 8 else [*shape[:-1], shape[-1] * bits // 8]
+    if offsets[1] - offsets[0] != nbytes:
+        raise FormatError(f"{what} needs {nbytes} bytes for {code} {shape}, but its data_offsets are {offsets}")
+    table.dtypes.append(dtype)
+    table.shapes.append(tuple(shape))
+    return offsets[0], offsets[1]
+
+
+def _check_coverage(
+    names: list[str], begins: list[int], ends: list[int], what: str, start: int, size: int | None
+) -> int:
+    """The tensors must tile the data, without gaps or overlaps. Gives the length of the data."""
+    rows: Any = range(len(names))
+    if not all(map(lt, begins, begins[1:])):
+        rows = sorted(rows, key=lambda row: (begins[row], ends[row]))
+    position = 0
+    for row in rows:
+        if begins[row] != position:
+            fault = "leaves a gap after" if begins[row] > position else "overlaps"
+            raise FormatError(
+                f"tensor {names[row]!r:.200} of {what} starts at {begins[row]}, and so {fault} the data before it, "
+                f"which ends at {position}"
+            )
+        position = ends[row]
+        if size is not None and start + position > size:
+            raise FormatError(
+                f"tensor {names[row]!r:.200} ends at byte {start + position}, but {what} has {size} bytes; "
+                "it may be truncated"
+            )
+    if size is not None and start + position != size:
+        raise FormatError(f"{what} has {size} bytes, but its last tensor ends at byte {start + position}")
+    return position
+
+
+def _add_own_content(table: Table, text: str, what: str, data: tuple[int, int] | None) -> None:
+    """`data` is the range that the checksums cover, or None where they are not to be trusted."""
+    content = _json_object(text, what)
+    rows = {name: row for row, name in enumerate(table.names)} if {"tree", "lod"} & content.keys() else {}
+    tree = (skeleton_of(content["tree"], rows, what),) if "tree" in content else None
+    try:
+        lods = {rows[name]: checked_lod(lod, table.shapes[rows[name]]) for name, lod in content.get("lod", {}).items()}
+        if data is not None:
+            _add_sealed_content(table, content, *data)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise FormatError(f"{what} has malformed asynctensor metadata ({error!r:.120})") from None
+    table.tree = tree
+    for row, lod in lods.items():
+        table.details.setdefault(row, Detail()).lod = lod
+
+
+def _add_sealed_content(table: Table, content: dict[str, Any], start: int, end: int) -> None:
+    if not content.get("own_format"):
+        table.metadata.pop("format", None)  # we added it, for the readers that demand it
+    runs = [(str(origin), int(count)) for origin, count in content["origins"]]
+    if any(count < 1 for _, count in runs) or sum(count for _, count in runs) != len(table.names):
+        raise ValueError("origins")
+    table.origins = [origin for origin, count in runs for _ in range(count)]
+    if "blocks" in content:
+        block_bytes, digests = content["block_bytes"], bytes.fromhex(content["blocks"])
+        if type(block_bytes) is not int or block_bytes < _SMALLEST_BLOCK:
+            raise ValueError("block_bytes")
+        if len(digests) != 8 * -(-(end - start) // block_bytes):
+            raise ValueError("blocks")
+        table.checksums = Checksums(start, block_bytes, digests)
+    if "shard" in content:
+        shard = content["shard"]
+        tree = (shard["tree"],) if "tree" in shard else None
+        table.shard = Shard(str(shard["save"]), int(shard["index"]), int(shard["count"]), tree)

@@ -1,0 +1,56 @@
+"""Hugging Face's index of shards: JSON that maps each tensor's name to its file."""
+
+import codecs
+import json
+import re
+from collections.abc import Mapping
+
+from asynctensor._errors import FormatError, LimitError
+from asynctensor._formats.table import MAX_HEADER_BYTES, ByteRanges
+
+SINGLE_NAME = "model.safetensors"
+INDEX_NAME = "model.safetensors.index.json"
+_SHARD_NAME = re.compile(r"model-\d{5,}-of-\d{5,}(-[0-9a-f]{8})?\.safetensors")
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def shard_name(position: int, total: int, suffix: str = "") -> str:
+    return f"model-{position + 1:05d}-of-{total:05d}{suffix and '-' + suffix}.safetensors"
+
+
+def is_shard_name(name: str) -> bool:
+    return _SHARD_NAME.fullmatch(name) is not None
+
+
+def looks_like_json(head: bytes) -> bool:
+    """A safetensors length can start with "{" too, but then bytes 4 to 7 are zero."""
+    if head[4:8] == bytes(4):
+        return False
+    return head.startswith(_UTF16_MARKS) or head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+
+
+def read_index(file: ByteRanges) -> dict[str, str]:
+    """The file of each tensor, as a path below the index's folder."""
+    if file.size > MAX_HEADER_BYTES:
+        raise LimitError(f"{file.name} has {file.size} bytes; the limit for a shard index is {MAX_HEADER_BYTES}")
+    try:
+        index = json.loads(file.read(0, file.size))
+    except RecursionError:
+        raise LimitError(f"{file.name} is nested too deeply to be a shard index") from None
+    except ValueError as error:
+        raise FormatError(f"{file.name} starts like a shard index, but is not valid JSON: {error}") from None
+    files = index.get("weight_map") if type(index) is dict else None
+    if type(files) is not dict:
+        raise FormatError(f"{file.name} is JSON without a 'weight_map', so it is neither a shard index nor tensors")
+    return {name: _inside(path, name, file.name) for name, path in files.items()}
+
+
+def _inside(path: object, name: str, what: str) -> str:
+    parts = [part for part in path.replace("\\", "/").split("/") if part != "."] if isinstance(path, str) else []
+    if not parts or any(part in ("", "..") or ":" in part or not part.isprintable() for part in parts):
+        raise FormatError(f"{what} puts {name!r:.200} in {path!r:.200}, which is not a file inside its folder")
+    return "/".join(parts)
+
+
+def encode_index(files: Mapping[str, str], total_bytes: int) -> bytes:
+    return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": dict(files)}, indent=2).encode() + b"\n"

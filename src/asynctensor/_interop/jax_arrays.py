@@ -1,0 +1,85 @@
+"""JAX arrays. They cannot change, so one that is still being computed is looked at later, off the loop."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from asynctensor._devices.cuda import device_array
+from asynctensor._devices.place import CPU, Place
+from asynctensor._devices.registry import usable_place
+from asynctensor._engine.caller import allocate
+from asynctensor._engine.region import Region, Shape, region_of_array
+from asynctensor._interop.framework import Framework
+from asynctensor._tensor.dlpack_import import TYPE_NAMES, open_capsule, region_of_producer
+from asynctensor.layout._dtypes import DType, from_numpy
+from asynctensor.layout._lod import Lod
+
+
+class JaxArrays(Framework):
+    name = module = "jax"
+    finishes_late = True
+
+    def describe(self, array: Any) -> Region:
+        import jax
+
+        if isinstance(array, jax.core.Tracer) or not isinstance(array.dtype, np.dtype):
+            raise TypeError("a traced value or a PRNG key has no plain data; for a key, pass jax.random.key_data(key)")
+        if array.is_deleted() or not array.is_fully_addressable:
+            raise ValueError("its buffer was deleted or donated, or belongs partly to other processes")
+        device, *others = array.devices()
+        on_gpu = not others and device.platform == "gpu"
+        place = usable_place(Place("cuda", device.local_hardware_id)) if on_gpu else CPU
+        if not others and device.platform == "cpu" and array.is_ready():
+            return _look_at(array, place)
+        region = Region(place, 0, tuple(array.shape), None, from_numpy(array.dtype), array, readonly=True)
+        region.resolve = partial(_look_at, array, place)
+        return region
+
+    def lives_on(self, place: Place) -> bool:
+        import jax
+
+        return place is CPU or (place.kind == "cuda" and jax.default_backend() == "gpu")
+
+    def check_dtype(self, dtype: DType) -> None:
+        import jax
+
+        if dtype.kind == "V":
+            raise TypeError(f"JAX has no dtype for {dtype.name}")
+        if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
+            raise TypeError(f"JAX would narrow {dtype.name}; set jax_enable_x64, or choose another framework")
+
+    def allocate(self, place: Place, shape: Shape, dtype: DType, order: Shape | None, stream: Any) -> Region:
+        return allocate(place, shape, dtype, None, stream)  # JAX takes only C order
+
+    def finish(self, region: Region, lod: Lod | None) -> Any:
+        import jax
+
+        if region.place.is_host:
+            return jax.device_put(region.array(), jax.devices("cpu")[0], may_alias=True)
+        bits = np.dtype(np.complex128) if region.dtype.itemsize == 16 else region.dtype.bits
+        raw = device_array(region.place.index, region.address, region.shape, region.byte_strides, bits, region.owner)
+        return jax.dlpack.from_dlpack(_Retyped(raw, region.dtype))
+
+
+def _look_at(array: Any, place: Place) -> Region:
+    # Either way JAX counts us as a user of the buffer, so a donation cannot take it away.
+    region = region_of_array(np.asarray(array)) if place.is_host else region_of_producer(array.block_until_ready())
+    region.readonly = True
+    return region
+
+
+class _Retyped:
+    """CuPy exports neither fp8 nor every bfloat16, so it exports unsigned bits and the capsule is relabelled."""
+
+    def __init__(self, array: Any, dtype: DType) -> None:
+        self._array = array
+        self._code = next(code for (code, _), name in TYPE_NAMES.items() if name == dtype.name)
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._array.__dlpack__(**options)
+        open_capsule(capsule)[0].code = self._code
+        return capsule

@@ -1,0 +1,66 @@
+"""`load`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from asynctensor._io.discover import Origin
+from asynctensor._io.open_files import with_file_slot
+from asynctensor._io.selection import Rename
+from asynctensor._io.tree_reader import TreeReader
+from asynctensor._runtime.job import Job
+from asynctensor._runtime.progress import ProgressOption
+from asynctensor._runtime.steps import Steps, call
+from asynctensor._runtime.threads import unbounded
+from asynctensor._runtime.transfer import Transfer
+
+
+def load(
+    src: Any,
+    place: Any = "cpu",
+    *,
+    framework: str | None = None,
+    out: Any = None,
+    keys: str | Iterable[str] | None = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+    dtype: Any = None,
+    cast: bool = False,
+    verify: bool = True,
+    progress: ProgressOption = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Transfer[Any]:
+    """Start to read the tree in a file onto ``place``, or into the arrays of ``out``.
+
+    ``src`` is a path, a URL, a binary file object or bytes; a path or URL may also name a shard index
+    or a model folder. The format is recognised by content. With ``keys`` or ``rename``, the result is
+    a flat dict. After a failure or a cancellation, the contents of ``out`` are undefined.
+    """
+    origin = Origin(src, storage_options)
+    reader = TreeReader(
+        place,
+        framework=framework,
+        out=out,
+        keys=keys,
+        rename=rename,
+        strict=strict,
+        dtype=dtype,
+        cast=cast,
+        verify=verify,
+    )
+    with Job[Any](f"the load of {origin.name}", progress=progress) as job:
+        reader.enlist(job, origin.key, exclusive=origin.exclusive)
+        steps = _load(job, origin, reader)
+        job.start(with_file_slot(job, steps) if origin.is_local else steps)
+    return Transfer(job)
+
+
+def _load(job: Job[Any], origin: Origin, reader: TreeReader) -> Steps[Any]:
+    catalog = yield from origin.open()
+    try:
+        job.check()
+        return (yield from reader.read(job, catalog))
+    finally:
+        if origin.is_local:
+            catalog.close()
+        else:
+            yield from call(unbounded, catalog.close)

@@ -1,0 +1,124 @@
+"""A tree on its way out: what is to be stored for each array, fixed and checked at the call."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from asynctensor._devices.context import Mark
+from asynctensor._engine import order
+from asynctensor._engine.caller import CallerStreams, track
+from asynctensor._engine.pipeline import Countdown
+from asynctensor._engine.region import Region
+from asynctensor._engine.write_plan import Fetch
+from asynctensor._formats.safetensors_writer import Entry
+from asynctensor._interop.capture import Captured, capture
+from asynctensor._interop.results import after_cast, cast_dtype
+from asynctensor._io.tree_reader import DEVICE_SUFFIX
+from asynctensor._runtime.job import Job
+from asynctensor._runtime.steps import Steps
+from asynctensor._trees.describe import describe
+from asynctensor._trees.objects import StoredObject
+from asynctensor._trees.walk import PLAIN_TYPES, Branch, child_name, is_flat, nodes
+from asynctensor.layout._dtypes import DType
+
+
+@dataclass
+class Payload:
+    """An entry has the stored dtype, and its region the one in memory."""
+
+    skeleton: Any
+    entries: list[Entry]
+    regions: list[Region]
+    fetch: Fetch | None = field(default=None, kw_only=True)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
+
+    def description(self) -> tuple[Any] | None:
+        """Raises TypeError for what a file cannot hold. A plain dict of arrays needs none."""
+        return None if is_flat(self.skeleton) else (describe(self.skeleton),)
+
+
+class CapturedPayload(Payload):
+    """Made on the caller's thread. Then `enlist` it in a job, and run `prepare` first in that job."""
+
+    def __init__(self, tree: Any, dtype: Any = None) -> None:
+        wanted, streams = cast_dtype(dtype), CallerStreams()
+        self.captured = captured = capture(tree, streams)
+        captured.check_unique_names()
+        super().__init__(captured.skeleton, list(_entries(captured, wanted)), captured.regions)
+        self._objects = [] if is_flat(self.skeleton) else self._set_objects_aside()
+        self.description()
+        self.marks: list[Mark] = streams.marks()
+        self._states: list[Job[dict[str, Any]]] = []
+        self._versions_noted = False
+
+    def _set_objects_aside(self) -> list[tuple[str | None, Branch, StoredObject]]:
+        """Each stored object gets an empty branch, to be filled when its state is known."""
+        objects: list[tuple[str | None, Branch, StoredObject]] = []
+
+        def replaced(name: str | None, node: Any) -> Any:
+            if isinstance(node, (Branch, *PLAIN_TYPES)) or not isinstance(node, StoredObject):
+                return node
+            objects.append((name, branch := Branch("object", [], [], metadata=node._stored_type), node))
+            return branch
+
+        self.skeleton = replaced(None, self.skeleton)
+        for name, node in nodes(self.skeleton):
+            if type(node) is Branch:
+                parent = None if node is self.skeleton else name
+                node.children = [
+                    replaced(child_name(parent, key), child)
+                    for key, child in zip(node.keys, node.children, strict=True)
+                ]
+        return objects
+
+    def enlist(self, job: Job[Any], path: str | None = None) -> None:
+        job.total_bytes = self.nbytes
+        places = self.captured.places
+        track(job, [place for place in places if not place.is_host] or places)
+        if not order.claim(job, reads=self.regions, path=path, writes_path=True):
+            self._note_versions()
+        self._states = [value._stored_state()._job for _, _, value in self._objects]
+
+    def _note_versions(self) -> None:
+        if not self._versions_noted:
+            self._versions_noted = True
+            self.captured.note_versions()
+
+    def prepare(self, job: Job[Any]) -> Steps[Countdown]:
+        """Gives the countdown of bytes gathered, at whose end the sources are checked and released."""
+        self._note_versions()  # only now, if an earlier transfer of ours was still to write them
+        yield from self.captured.resolve(job)
+        self.regions = list(self.captured.regions)
+        for (name, branch, _), state in zip(self._objects, self._states, strict=True):
+            self._add_state(name, branch, (yield from job.follow(state)))
+        job.total_bytes = self.nbytes
+
+        def release() -> None:
+            self.captured.check_versions()
+            job.release()
+
+        return Countdown(job.total_bytes, release)
+
+    def _add_state(self, name: str | None, branch: Branch, state: dict[str, Any]) -> None:
+        inner = capture(state, CallerStreams())
+        branch.keys, branch.children = (
+            inner.skeleton.keys,
+            inner.skeleton.children,
+        )  # a description ignores slot numbers
+        entries = [entry._replace(name=child_name(name, entry.name)) for entry in _entries(inner, None)]
+        if taken := {entry.name for entry in entries}.intersection(entry.name for entry in self.entries):
+            raise ValueError(f"{name!r} is stored under names such as {taken.pop()!r}, which another leaf has")
+        self.entries += entries
+        self.regions += inner.regions
+
+
+def _entries(captured: Captured, wanted: DType | None) -> Iterator[Entry]:
+    for name, region, framework, lod in zip(
+        captured.names, captured.regions, captured.frameworks, captured.lods, strict=True
+    ):
+        dtype = after_cast(region.dtype, wanted)
+        origin = framework.name if region.place.is_host else framework.name + DEVICE_SUFFIX
+        yield Entry(name, dtype, region.shape, region.size * dtype.itemsize, origin, lod)

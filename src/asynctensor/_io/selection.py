@@ -1,0 +1,66 @@
+"""`keys=` and `rename=`: which tensors of a file are wanted, and under which names."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from asynctensor._errors import MismatchError
+from asynctensor._interop.destinations import listed
+from asynctensor._trees.walk import Branch, Slot, nodes
+
+Rename = Callable[[str], str | None]
+
+
+class Selection:
+    """A key is a name, a glob pattern or the name of a subtree, and may use the file's names or the new ones."""
+
+    def __init__(self, keys: str | Iterable[str] | None, rename: Rename | None) -> None:
+        if keys is not None and not isinstance(keys, Iterable):
+            raise TypeError(f"keys must be names or glob patterns, not {keys!r}")
+        self._keys = None if keys is None else list(dict.fromkeys([keys] if isinstance(keys, str) else keys))
+        if strays := [key for key in self._keys or () if not isinstance(key, str)]:
+            raise TypeError(f"keys must be names or glob patterns, but has {strays[0]!r}")
+        if rename is not None and not callable(rename):
+            raise TypeError(f"rename must be a function from a name to another or None, not {rename!r}")
+        self._rename = rename
+        self._exact: set[str] = set()
+        self._patterns: dict[str, re.Pattern[str]] = {}
+
+    def __bool__(self) -> bool:
+        return self._keys is not None or self._rename is not None
+
+    def choose(self, names: Sequence[str], skeleton: Any, what: str) -> tuple[dict[str, int], dict[str, Any]]:
+        """The rows by their new names, and the plain values that a key names in full. It runs the caller's code."""
+        renamed = [(name, self._renamed(name), row) for row, name in enumerate(names)]
+        values: dict[str, Any] = {}
+        if self._keys is not None:
+            plain = {name: node for name, node in nodes(skeleton) if type(node) not in (Branch, Slot)}
+            values = {key: plain[key] for key in self._keys if key in plain}
+            known = {each for old, new, _ in renamed for each in (old, new) if each is not None}
+            self._exact = {key for key in self._keys if key in known}
+            self._patterns = {key: _pattern(key) for key in self._keys if key not in known and key not in values}
+            if missing := [key for key, pattern in self._patterns.items() if not any(map(pattern.match, known))]:
+                raise MismatchError(
+                    f"{what} has nothing that matches {listed(list(map(repr, missing)))}; "
+                    f"it holds {listed(list(map(repr, names))) or 'no tensors'}",
+                    missing,
+                )
+        chosen: dict[str, int] = {}
+        for old, new, row in renamed:
+            if new is not None and (self.wants(new) or self.wants(old)) and chosen.setdefault(new, row) != row:
+                raise MismatchError(f"rename gives {new!r} for both {names[chosen[new]]!r} and {old!r} of {what}")
+        return chosen, values
+
+    def wants(self, name: str) -> bool:
+        return self._keys is None or name in self._exact or any(each.match(name) for each in self._patterns.values())
+
+    def _renamed(self, name: str) -> str | None:
+        new = name if self._rename is None else self._rename(name)
+        if new is not None and not isinstance(new, str):
+            raise TypeError(f"rename({name!r}) gave {new!r}; it must give a name or None")
+        return new
+
+
+def _pattern(key: str) -> re.Pattern[str]:
+    return re.compile(f"{fnmatch.translate(key)}|{re.escape(key + '.')}")

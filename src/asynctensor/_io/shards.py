@@ -1,0 +1,112 @@
+"""Save a tree as shards with an index, as Hugging Face models are. The index is the commit."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from asynctensor._engine.pipeline import Countdown, Route
+from asynctensor._errors import FormatError
+from asynctensor._formats import shard_index
+from asynctensor._formats.table import MAX_HEADER_BYTES, Shard
+from asynctensor._io.images import safetensors_image
+from asynctensor._io.payload import Payload
+from asynctensor._io.writing import write_side_by_side
+from asynctensor._runtime.steps import Steps, call
+from asynctensor._runtime.threads import logger
+from asynctensor._stores.base import Location
+from asynctensor._stores.file_object import BytesSource
+
+
+def split_rows(sizes: Sequence[int], shard_bytes: int) -> list[list[int]]:
+    """In order. A tensor is never cut, so one that is too large gets a shard of its own."""
+    shards: list[list[int]] = [[]]
+    used = 0
+    for row, size in enumerate(sizes):
+        if used and size and used + size > shard_bytes:
+            shards.append([])
+            used = 0
+        shards[-1].append(row)
+        used += size
+    return shards
+
+
+def check_shardable(payload: Payload) -> None:
+    if not payload.entries:
+        raise FormatError("an index of shards needs at least one tensor; save this tree without shard_bytes")
+
+
+def save_shards(
+    route: Route,
+    payload: Payload,
+    folder: Location,
+    gathered: Countdown,
+    metadata: Mapping[str, str],
+    *,
+    shard_bytes: int,
+    durable: bool,
+    checksum: bool,
+) -> Steps[None]:
+    check_shardable(payload)
+    groups = split_rows([entry.nbytes for entry in payload.entries], shard_bytes)
+    save, tree = os.urandom(4).hex(), payload.description()
+    images = [
+        safetensors_image(
+            payload, rows, metadata, checksum=checksum, shard=Shard(save, at, len(groups), None if at else tree)
+        )
+        for at, rows in enumerate(groups)
+    ]
+    made = yield from call(folder.pool, lambda: folder.make_folder(durable=durable))
+    names: list[str] = []
+    try:
+        before = yield from call(folder.pool, folder.list)
+        stale = yield from call(folder.pool, _earlier_shards, folder, before)
+        names = [shard_index.shard_name(at, len(groups)) for at in range(len(groups))]
+        if not set(names).isdisjoint(before):  # the earlier save must stay whole until the commit
+            names = [shard_index.shard_name(at, len(groups), save) for at in range(len(groups))]
+        yield from write_side_by_side(
+            route, list(zip(map(folder.child, names), images, strict=True)), gathered, durable=durable
+        )
+        route.raise_if_halted()
+        files = {payload.entries[row].name: name for name, rows in zip(names, groups, strict=True) for row in rows}
+        index = shard_index.encode_index(files, payload.nbytes)
+        yield from call(folder.pool, lambda: folder.child(shard_index.INDEX_NAME).write_bytes(index, durable=durable))
+    except Exception:
+        yield from call(folder.pool, _undo, folder, names, made)
+        raise
+    yield from call(folder.pool, _remove_stale, folder, before, stale - set(names), durable)
+
+
+def _indexed(folder: Location) -> set[str]:
+    index = folder.child(shard_index.INDEX_NAME)
+    with suppress(FileNotFoundError, FormatError):
+        return set(shard_index.read_index(BytesSource(index.read_bytes(MAX_HEADER_BYTES))).values())
+    return set()
+
+
+def _earlier_shards(folder: Location, names: list[str]) -> set[str]:
+    indexed = _indexed(folder) if shard_index.INDEX_NAME in names else set()
+    return {
+        name for name in names if shard_index.is_shard_name(name) or (name in indexed and name.endswith(".safetensors"))
+    }
+
+
+def _undo(folder: Location, names: list[str], made_folder: bool) -> None:
+    with suppress(OSError):
+        # The failure may have come after the index took its place, and then the shards are the model.
+        if _indexed(folder).isdisjoint(names):
+            for name in names:
+                folder.child(name).remove()
+            if made_folder:
+                folder.remove_folder()
+
+
+def _remove_stale(folder: Location, before: list[str], shards: set[str], durable: bool) -> None:
+    if shard_index.SINGLE_NAME in before:  # readers prefer it to the index, so this is part of the commit
+        folder.child(shard_index.SINGLE_NAME).remove()
+        if durable:
+            folder.sync_folder()
+    for name in shards:
+        try:
+            folder.child(name).remove()
+        except OSError as error:
+            logger.warning("the save to %s is complete, but a stale shard is left: %s", folder.name, error)

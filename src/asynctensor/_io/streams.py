@@ -1,0 +1,201 @@
+"""The verbs for byte streams. Each reads or writes exactly one message."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from asynctensor._engine.pipeline import Route
+from asynctensor._errors import LimitError, MismatchError
+from asynctensor._formats import safetensors
+from asynctensor._formats.table import Table, checked_nbytes
+from asynctensor._interop.frameworks import is_array
+from asynctensor._io.catalog import Catalog, OpenFile
+from asynctensor._io.images import Image, check_fits, records_image, safetensors_image
+from asynctensor._io.payload import CapturedPayload
+from asynctensor._io.tree_reader import TreeReader
+from asynctensor._io.writing import write_image
+from asynctensor._runtime.job import Job
+from asynctensor._runtime.settings import KIB, MIB
+from asynctensor._runtime.steps import Steps
+from asynctensor._stores.byte_stream import StreamSink, StreamSource
+from asynctensor._stores.file_object import key_of
+from asynctensor._trees.walk import Slot
+from asynctensor.layout._dims import checked_shape
+
+DEFAULT_MAX_BYTES = 1 << 30
+_HEADER_ALLOWANCE = MIB  # beyond `max_bytes`, which counts the tensors
+_MESSAGE_ALIGNMENT = 64
+
+
+class _TooLargeForOut(LimitError, MismatchError):
+    """The limit was the size of `out`, so the message is over the limit and does not fit."""
+
+
+async def tensor_to_stream(stream: Any, array: Any) -> None:
+    """Write one array as Paddle's bare tensor record."""
+    from asynctensor._formats.paddle_record import encode_bare_header
+
+    sink = StreamSink(stream)
+    if not is_array(array):
+        raise TypeError(f"tensor_to_stream takes one array, not a {type(array).__name__}; send takes trees")
+    payload = CapturedPayload(array)
+    header = encode_bare_header(payload.entries[0].dtype, payload.entries[0].shape, "the array")
+    await sink.pump(start_sending(sink, key_of(stream), payload, record_header=header))
+
+
+async def send(stream: Any, tree: Any, *, dtype: Any = None, checksum: bool = False) -> None:
+    """Write an array or a tree to a byte stream. The bytes are a safetensors file.
+
+    ``checksum=True`` reads the arrays twice, since the checksums come first.
+    """
+    sink = StreamSink(stream)
+    await sink.pump(start_sending(sink, key_of(stream), message_payload(tree, dtype), checksum=checksum))
+
+
+def message_payload(tree: Any, dtype: Any) -> CapturedPayload:
+    payload = CapturedPayload(tree, dtype)
+    check_fits("safetensors", payload, {})
+    return payload
+
+
+def start_sending(
+    sink: StreamSink,
+    key: str | None,
+    payload: CapturedPayload,
+    *,
+    checksum: bool = False,
+    record_header: bytes | None = None,
+) -> Job[None]:
+    """The caller pumps `sink`, whose `size` is set before the first byte is written."""
+
+    def steps(job: Job[None]) -> Steps[None]:
+        gathered = yield from payload.prepare(job)
+        # Whatever is checked for changes is gathered first, so that a change is found before its last byte leaves.
+        sink.keeps_buffers = sink.keeps_buffers or payload.captured.has_versions
+        image: Image
+        if record_header is not None:
+            image = records_image(payload, {0: record_header})
+        else:
+            rows, tree = range(len(payload.entries)), payload.description()
+            image = safetensors_image(payload, rows, {}, checksum=checksum, tree=tree, alignment=_MESSAGE_ALIGNMENT)
+        sink.size = image.nbytes
+        yield from write_image(Route(job, payload.marks), image, sink, gathered)
+
+    with Job[None](f"the send to {sink.name}") as job:
+        payload.enlist(job, key)
+        job.start(steps(job))
+    return job
+
+
+async def tensor_from_stream(
+    stream: Any,
+    place: Any = "cpu",
+    *,
+    seek: int = 0,
+    shape: Sequence[int] | None = None,
+    framework: str | None = None,
+    max_bytes: int | None = None,
+) -> Any:
+    """Read one of Paddle's bare tensor records, and leave the stream after it.
+
+    With ``shape``, read only that many elements, from element ``seek`` of the flattened tensor on.
+    Raises ``EOFError`` if the stream ends before a record begins.
+    """
+    from asynctensor._formats import paddle_record
+
+    source, reader, limit = StreamSource(stream), TreeReader(place, framework=framework), _Limit(max_bytes)
+    seek, part = operator.index(seek), None if shape is None else checked_shape(shape)
+    if seek < 0 or (seek and part is None):
+        raise ValueError(f"seek is {seek}; it counts elements from 0, and needs a shape to say how many to read")
+    await limit.look_at(source)
+    prefix = await source.take(paddle_record.PREFIX_BYTES)
+    descriptor = await source.take(paddle_record.descriptor_length(prefix, source.name))
+    dtype, stored = paddle_record.parse_descriptor(descriptor, source.name)
+    start, part = len(prefix) + len(descriptor), stored if part is None else part
+    source.size = start + checked_nbytes(stored, dtype.itemsize, f"the tensor in {source.name}")
+    limit.check_whole(source)
+    if seek + math.prod(part) > math.prod(stored):
+        raise ValueError(
+            f"seek {seek} and shape {part} end at element {seek + math.prod(part)}, "
+            f"but the tensor in {source.name} has {math.prod(stored)}"
+        )
+    limit.check_data(math.prod(part) * dtype.itemsize, source.name)
+    table = Table("paddle", tree=(Slot(0),))
+    table.add("", dtype, part, start + seek * dtype.itemsize)
+    await source.skip_to(table.offsets[0])
+    with Job[Any](f"the read from {source.name}") as job:
+        reader.enlist(job)
+        job.start(reader.read(job, Catalog.of_file(OpenFile(source, table))))
+    result = await source.pump(job)
+    await source.skip_to(source.size)
+    return result
+
+
+async def receive(
+    stream: Any,
+    place: Any = "cpu",
+    *,
+    framework: str | None = None,
+    out: Any = None,
+    cast: bool = False,
+    max_bytes: int | None = None,
+) -> Any:
+    """Read one safetensors message, and give its tree.
+
+    ``max_bytes`` limits the bytes of its tensors, and is checked before any is allocated. It defaults
+    to the size of ``out`` or of a seekable file, else 1 GiB. Raises ``EOFError`` if the stream ends
+    before a message begins; after any other failure, close the stream.
+    """
+    source, reader = StreamSource(stream), TreeReader(place, framework=framework, out=out, cast=cast)
+    limit = _Limit(max_bytes)
+    await limit.look_at(source)
+    if max_bytes is None and reader.out is not None:
+        limit.fit_to(sum(each.size * (8 if cast else each.dtype.itemsize) for each in reader.out.regions))
+    length = safetensors.header_length(await source.take(safetensors.PREFIX_BYTES), source.name)
+    limit.check_header(length, len(reader.out.names) if reader.out else 0, source.name)
+    header = await source.take(length)
+
+    def steps(job: Job[Any]) -> Steps[Any]:
+        table, source.size = safetensors.parse_header(header, source.name)
+        limit.check_whole(source)
+        limit.check_data(source.size - safetensors.PREFIX_BYTES - length, source.name)
+        return (yield from reader.read(job, Catalog.of_file(OpenFile(source, table))))
+
+    with Job[Any](f"the receive from {source.name}") as job:
+        reader.enlist(job)
+        job.start(steps(job))
+    return await source.pump(job)
+
+
+class _Limit:
+    def __init__(self, max_bytes: int | None) -> None:
+        self._given = max_bytes is not None
+        self._bytes = DEFAULT_MAX_BYTES if max_bytes is None else operator.index(max_bytes)
+        if self._bytes < 0:
+            raise ValueError(f"max_bytes is {max_bytes}; it cannot be negative")
+        self._file_bytes: int | None = None
+        self._is_size_of_out = False
+
+    async def look_at(self, source: StreamSource) -> None:
+        self._file_bytes = await source.bytes_left()
+        if self._file_bytes is not None and not self._given:
+            self._bytes = self._file_bytes
+
+    def fit_to(self, out_bytes: int) -> None:
+        self._bytes, self._is_size_of_out = out_bytes, True
+
+    def check_header(self, length: int, known_tensors: int, what: str) -> None:
+        most = self._bytes + _HEADER_ALLOWANCE + known_tensors * KIB
+        if length > most:
+            raise LimitError(f"{what} announces a header of {length} bytes, and max_bytes allows {most}")
+
+    def check_whole(self, source: StreamSource) -> None:
+        if self._file_bytes is not None and source.size > self._file_bytes:
+            raise source.cut_short(self._file_bytes, source.size)
+
+    def check_data(self, nbytes: int, what: str) -> None:
+        if nbytes > self._bytes and self._is_size_of_out:
+            raise _TooLargeForOut(f"{what} announces {nbytes} bytes of tensors, and out has room for {self._bytes}")
+        if nbytes > self._bytes:
+            raise LimitError(f"{what} announces {nbytes} bytes of tensors, and max_bytes is {self._bytes}")

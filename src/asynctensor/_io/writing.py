@@ -1,0 +1,93 @@
+"""Write images to sinks."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from asynctensor._engine.checksums import Digests
+from asynctensor._engine.pipeline import Countdown, Route
+from asynctensor._engine.write_plan import WritePlan, header_region
+from asynctensor._io.images import Image
+from asynctensor._runtime import tracing
+from asynctensor._runtime.steps import Steps, call
+from asynctensor._runtime.threads import ThreadPool
+from asynctensor._stores.base import Location, Sink
+
+_MOST_FILES_AT_ONCE = 8  # writes to one file queue on its lock, so several files go faster than one
+
+
+def write_image(route: Route, image: Image, sink: Sink, gathered: Countdown, share: int = 1) -> Steps[bytes | None]:
+    """Gives the header that `sink` is still to be patched with, if any."""
+    header = image.header
+    plan = WritePlan(route, image.regions, image.dtypes, header.nbytes if header else 0, image.fetch)
+    digests = Digests(plan.start, plan.end, header.block_bytes) if header and image.checksum else None
+    if header is None:
+        yield from plan.write(sink, None, gathered, share)
+    elif sink.can_patch and (digests or not sink.waits_on_peer):
+        if sink.waits_on_peer:  # it takes its bytes in order, so a blank header goes first
+            yield from route.guard(sink.write(0, [memoryview(header.encode())], route.halt))
+        yield from plan.write(sink, digests, gathered, share)
+        return header.encode(digests.values if digests else None)
+    else:
+        if digests:
+            yield from plan.hash(digests)
+        first = header_region(header.encode(digests.values if digests else None))
+        plan = WritePlan(route, [first, *image.regions], [first.dtype, *image.dtypes], 0, image.fetch)
+        yield from plan.write(sink, None, gathered, share)
+    return None
+
+
+def write_unpublished(
+    route: Route, image: Image, pool: ThreadPool, create: Callable[[int], Sink], gathered: Countdown, share: int = 1
+) -> Steps[Sink]:
+    """The sink is finished, and the caller must `publish` or `abort` it."""
+    sink = yield from call(pool, create, image.nbytes)
+    try:
+        header = yield from write_image(route, image, sink, gathered, share)
+        yield from call(sink.pool, _finish, sink, header)
+        route.raise_if_halted()
+    except Exception:
+        yield from call(sink.pool, sink.abort)
+        raise
+    return sink
+
+
+def _finish(sink: Sink, header: bytes | None) -> None:
+    began = tracing.now()
+    if header is not None:
+        sink.patch(header)
+    sink.finish()
+    tracing.record("sync", began, sink=sink.name)
+
+
+def publish(sink: Sink) -> None:
+    began = tracing.now()
+    try:
+        sink.publish()
+    finally:
+        sink.abort()
+    tracing.record("commit", began, sink=sink.name)
+
+
+def write_side_by_side(
+    route: Route, files: Sequence[tuple[Location, Image]], gathered: Countdown, *, durable: bool
+) -> Steps[None]:
+    """Write new files, several at once, and give them their names only when all are whole.
+
+    After a failure some may have their names; the caller removes those.
+    """
+    sinks: list[Sink] = []
+    width = max(1, min(len(files), route.window, _MOST_FILES_AT_ONCE))
+
+    def write(location: Location, image: Image) -> Steps[None]:
+        create = partial(location.create, durable=durable)
+        sinks.append((yield from write_unpublished(route, image, location.pool, create, gathered, width)))
+
+    try:
+        yield from route.run((write(*file) for file in files), width)
+        while sinks:
+            route.raise_if_halted()
+            yield from call(sinks[-1].pool, publish, sinks.pop())
+    except Exception:
+        for sink in sinks:
+            yield from call(sink.pool, sink.abort)
+        raise

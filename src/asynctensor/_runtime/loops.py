@@ -1,0 +1,53 @@
+"""The one way that an event loop waits for our threads."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from asynctensor._runtime.future import Future
+
+Scheduler = Callable[[Callable[[], object]], object]
+
+
+def current_scheduler() -> Scheduler:
+    """A function that any thread may call to run a callback on this loop, without waiting for the loop.
+
+    It raises RuntimeError once the loop has ended, as this does where there is none. anyio's own
+    `from_thread` waits for the loop, so this is the one place that looks inside its token.
+    """
+    token: Any = anyio.lowlevel.current_token().native_token
+    return getattr(token, "call_soon_threadsafe", None) or token.run_sync_soon  # type: ignore[no-any-return]
+
+
+async def until_done(*futures: Future[Any]) -> None:
+    """Return once any of `futures` is done. Always lets other tasks run."""
+    for future in futures:
+        if future.done():
+            await anyio.lowlevel.checkpoint()
+            return
+    event = anyio.Event()
+    wake = partial(_wake, current_scheduler(), event)
+    try:
+        for future in futures:
+            future.add_callback(wake)
+        await event.wait()
+    finally:
+        for future in futures:
+            future.remove_callback(wake)
+
+
+def _wake(schedule: Scheduler, event: anyio.Event) -> None:
+    with suppress(RuntimeError):  # the loop has ended, and its waiter with it
+        schedule(event.set)
+
+
+async def drain(future: Future[Any]) -> None:
+    """Wait through any further cancellation. The caller re-raises the one that it is handling."""
+    with anyio.CancelScope(shield=True):
+        while not future.done():
+            with suppress(anyio.get_cancelled_exc_class()):  # `Task.cancel()` pierces shields
+                await until_done(future)

@@ -1,0 +1,46 @@
+"""Counters that the staging pool and the engine keep."""
+
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from typing import final
+
+from asynctensor._runtime.fork import after_fork
+from asynctensor._runtime.job import active_jobs
+
+
+@final
+@dataclass(frozen=True)
+class Statistics:
+    """The counters at one moment. ``routes`` maps names such as ``"cuda:0->file"`` to the bytes moved so far."""
+
+    staging_in_use: int
+    staging_peak: int
+    transfers_in_flight: int
+    routes: dict[str, int]
+
+
+class _Counters:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.staging_in_use = 0  # these two change under the staging pool's lock
+        self.staging_peak = 0
+        self.routes: Counter[tuple[object, object]] = Counter()
+        self.lock = threading.Lock()
+
+    def moved(self, source: object, destination: object, nbytes: int) -> None:
+        with self.lock:
+            self.routes[source, destination] += nbytes
+
+
+counters = _Counters()
+after_fork(counters.reset)
+
+
+def statistics() -> Statistics:
+    """What the library holds and has moved, in this process."""
+    with counters.lock:
+        routes = {f"{source}->{destination}": nbytes for (source, destination), nbytes in counters.routes.items()}
+    return Statistics(counters.staging_in_use, counters.staging_peak, len(active_jobs), routes)

@@ -1,0 +1,192 @@
+"""`Transfer`, the handle that callers hold on a job."""
+
+import sys
+from collections.abc import Callable, Coroutine, Generator
+from types import TracebackType
+from typing import Any, TypeVar, final
+
+from asynctensor._runtime.future import Future
+from asynctensor._runtime.job import Job, blocks_until
+from asynctensor._runtime.loops import Scheduler, current_scheduler, drain, until_done
+from asynctensor._runtime.threads import logger, unbounded
+
+T = TypeVar("T")
+
+
+@final
+class Transfer(Coroutine[Any, Any, T]):
+    """Work that has already started, and goes on while the event loop is busy or absent.
+
+    Await it from any loop, any number of times, or call :meth:`result` from plain code. Cancelling a
+    task that awaits it cancels the work, and the cancellation goes on once nothing touches the
+    caller's memory any more.
+    """
+
+    __slots__ = ("__weakref__", "_job", "_released", "_runs", "_wait_cancels")
+
+    def __init__(self, job: Job[T], *, wait_cancels: bool = True) -> None:
+        self._job = job
+        self._wait_cancels = wait_cancels
+        self._released: Transfer[None] | None = None
+        self._runs: dict[object, Coroutine[Any, Any, T]] = {}  # by the task whose coroutine this is
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._wait(self._wait_cancels).__await__()
+
+    async def shielded(self) -> T:
+        """Wait for the result. Cancelling this wait leaves the work running."""
+        return await self._wait(cancels=False)
+
+    async def on_stream(self, stream: Any = None) -> T:
+        """Return once the work is queued, with ``stream`` (default: the current one) ordered after it.
+
+        Where the result is not in device memory, or cannot be ordered by a stream, this waits until it is done.
+        """
+        handover = self._job.handover
+        await self._until(self._wait_cancels, handover)
+        return self._hand_over(handover, stream)
+
+    def result(self, timeout: float | None = None) -> T:
+        """Block until the work is done. A ``TimeoutError`` leaves it running; Ctrl-C cancels it."""
+        self._block(self._job.outcome, timeout)
+        return self._job.collect()
+
+    @property
+    def released(self) -> "Transfer[None]":
+        """Done when the source may be changed again, whether the work succeeds or not."""
+        if self._released is None:
+            signal: Job[None] = Job(f"the release of {self._job.label}")
+            signal.outcome = signal.released = self._job.released
+            signal.after = [(self._job, self._job.released)]
+            self._job.released.add_callback(signal.after.clear)
+            self._released = Transfer(signal, wait_cancels=False)
+        return self._released
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """``(done_bytes, total_bytes)``. A load's total is 0 until its header has been read."""
+        return self._job.done_bytes, self._job.total_bytes
+
+    def done(self) -> bool:
+        return self._job.outcome.done()
+
+    def cancel(self) -> bool:
+        """Ask the work to stop, and say whether it was still running. Wait on it to know that it has stopped."""
+        return self._job.outcome is not self._job.released and self._job.cancel()
+
+    def add_done_callback(self, fn: Callable[["Transfer[T]"], object]) -> None:
+        """Call ``fn(self)`` when the work has ended: on the caller's event loop, or without one on another thread."""
+        if not callable(fn):
+            raise TypeError(f"the callback must be callable, not {fn!r}")
+
+        def run() -> None:
+            try:
+                fn(self)
+            except Exception:
+                logger.exception("a done callback of %s failed", self._job.label)
+
+        try:
+            schedule: Scheduler = current_scheduler()
+        except RuntimeError:
+            if self.done():
+                return run()
+            schedule = unbounded.submit
+
+        def deliver() -> None:
+            try:
+                schedule(run)
+            except RuntimeError:  # the loop has ended
+                unbounded.submit(run)
+
+        self._job.outcome.add_callback(deliver)
+
+    def __repr__(self) -> str:
+        error = self._job.outcome.error
+        state = "running" if not self.done() else "done" if error is None else type(error).__name__
+        return f"<Transfer {self._job.label}: {state}, {self._job.done_bytes} of {self._job.total_bytes} bytes>"
+
+    async def _wait(self, cancels: bool) -> T:
+        await self._until(cancels)
+        return self._job.collect()
+
+    async def _until(self, cancels: bool, *earlier: Future[Any]) -> None:
+        job = self._job
+        if not job.outcome.done():
+            job.check_wait_can_end()
+        try:
+            await until_done(job.outcome, *earlier)
+        except GeneratorExit:  # the waiter was dropped, and cannot await
+            raise
+        except BaseException as interruption:
+            await self._interrupt(interruption, cancels)
+
+    async def _interrupt(self, interruption: BaseException, cancels: bool) -> Any:
+        if cancels and self.cancel():
+            await drain(self._job.outcome)
+        try:
+            raise interruption
+        finally:
+            del interruption  # or the traceback would hold itself, and the waiter's arrays, until a collection
+
+    def _block(self, future: Future[Any], timeout: float | None = None) -> None:
+        if future.done():
+            return
+        self._job.check_wait_can_end()
+        try:
+            if blocks_until(future, timeout):
+                return
+        except BaseException:
+            if self._wait_cancels and self.cancel():
+                blocks_until(self._job.outcome)
+            raise
+        raise TimeoutError(f"{self._job.label} is still running after {timeout} s")
+
+    def _result_on_stream(self, stream: Any = None) -> T:
+        """`on_stream` for plain code."""
+        handover = self._job.handover
+        either: Future[None] = Future()
+        handover.add_callback(either.set)
+        self._job.outcome.add_callback(either.set)
+        self._block(either)
+        return self._hand_over(handover, stream)
+
+    def _hand_over(self, handover: Future[Callable[[Any], T]], stream: Any) -> T:
+        return self._job.collect() if self.done() else handover.result()(stream)
+
+    # `create_task` takes only coroutines. Each task that runs this one gets a wait of its own.
+
+    def send(self, value: Any, /) -> Any:
+        task = _current_task()
+        run = self._runs.pop(task, None) or self._wait(self._wait_cancels)
+        request = run.send(value)
+        self._runs[task] = run
+        return request
+
+    def throw(self, kind: Any, value: Any = None, traceback: TracebackType | None = None, /) -> Any:
+        error = kind if isinstance(kind, BaseException) else value if isinstance(value, BaseException) else kind()
+        task = _current_task()
+        run = self._runs.pop(task, None)
+        if run is None:  # cancelled before its first step
+            run = self._interrupt(error, self._wait_cancels)
+            request = run.send(None)
+        else:
+            request = run.throw(error)
+        self._runs[task] = run
+        return request
+
+    def close(self) -> None:
+        """Closing the handle leaves the work running."""
+
+    # anyio asks a task's coroutine whether it has started, before it cancels the task.
+    cr_running = False
+    cr_suspended = True  # type: ignore[assignment,unused-ignore]
+
+
+def _current_task() -> object:
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is not None and asyncio._get_running_loop() is not None:
+        return asyncio.current_task()
+    trio = sys.modules.get("trio")
+    if trio is None:
+        raise RuntimeError("a Transfer runs as a coroutine only under asyncio or trio; call .result() from plain code")
+    return trio.lowlevel.current_task()

@@ -1,0 +1,127 @@
+"""System calls on descriptors, made whole: short counts are continued, and errors name the file."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+_IOV_MAX = 1024
+_MEMORY_FILESYSTEMS = (0x01021994, 0x858458F6)  # tmpfs and ramfs, by their statfs magic numbers
+_LINUX = sys.platform == "linux"
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_quick_libc = ctypes.PyDLL(None)  # keeps the GIL, for calls that never wait
+_quick_libc.mmap.restype = ctypes.c_ssize_t
+_quick_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_quick_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_quick_libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename2 is not None:
+            raise OSError(error.errno, error.strerror, name) from None
+        if error.errno is not None:
+            error.filename = name  # the caller's name for it, not a temporary one
+        raise
+
+
+def read_fully(descriptor: int, views: Sequence[memoryview], offset: int) -> int:
+    """Gives the count, which is short only at the end of the file."""
+    return _continue(os.preadv, descriptor, views, offset)
+
+
+def write_fully(descriptor: int, views: Sequence[memoryview], offset: int) -> None:
+    if _continue(os.pwritev, descriptor, views, offset) < sum(map(len, views)):
+        raise OSError(errno.EIO, "a write made no progress")
+
+
+def _continue(move: Callable[..., int], descriptor: int, views: Sequence[memoryview], offset: int) -> int:
+    left = [view for view in views if len(view)]
+    first = total = 0
+    while first < len(left):
+        count = move(descriptor, left[first : first + _IOV_MAX], offset + total)
+        if count == 0:
+            break
+        total += count
+        while first < len(left) and count >= len(left[first]):
+            count -= len(left[first])
+            first += 1
+        if count:
+            left[first] = left[first][count:]
+    return total
+
+
+def sync(descriptor: int) -> None:
+    """Never retried: after a failure the pages may be gone, and a second call would succeed."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(descriptor)
+
+
+def sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network filesystems have no such call
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def reopen_direct(descriptor: int, flags: int) -> int | None:
+    """A second descriptor of the same file that bypasses the page cache, unless that is refused."""
+    try:
+        return os.open(f"/proc/self/fd/{descriptor}", flags | O_DIRECT) if O_DIRECT else None
+    except OSError:
+        return None
+
+
+def reserve(descriptor: int, nbytes: int) -> None:
+    """Allocate blocks, so that a full disk shows early and direct writes need not queue to extend the file.
+
+    `os.posix_fallocate` would write zeros where the filesystem cannot do this.
+    """
+    if _LINUX and _libc.fallocate(descriptor, 0, ctypes.c_long(0), ctypes.c_long(nbytes)):
+        code = ctypes.get_errno()
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(code, os.strerror(code))
+
+
+def is_in_memory(descriptor: int) -> bool:
+    statfs = (ctypes.c_ulong * 32)()
+    return _LINUX and _libc.fstatfs(descriptor, statfs) == 0 and statfs[0] & 0xFFFFFFFF in _MEMORY_FILESYSTEMS
+
+
+def cached_samples(descriptor: int, size: int, count: int) -> list[bool]:
+    """Whether the middle page of each of `count` equal parts is in the page cache. Nothing is read."""
+    address = _quick_libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        return [True] * count
+    state = ctypes.create_string_buffer(1)
+    pages = [(2 * part + 1) * size // (2 * count) // mmap.PAGESIZE * mmap.PAGESIZE for part in range(count)]
+    cached = [_quick_libc.mincore(address + page, 1, state) != 0 or bool(state.raw[0] & 1) for page in pages]
+    _quick_libc.munmap(address, size)
+    return cached
+
+
+def close_quietly(*descriptors: int | None) -> None:
+    """For files that were only read or are being thrown away. A descriptor is freed even if closing fails."""
+    for descriptor in descriptors:
+        if descriptor is not None:
+            with suppress(OSError):
+                os.close(descriptor)
+
+
+def appends(descriptor: int) -> bool:
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)

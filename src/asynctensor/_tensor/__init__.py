@@ -1,0 +1,1 @@
+"""`Tensor` and its storage, which copy and offload through the engine."""

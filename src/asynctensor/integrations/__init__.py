@@ -1,0 +1,1 @@
+"""Plug-ins for other libraries. Each is imported only by its own name."""

@@ -1,0 +1,66 @@
+"""Small tools that tests of several rooms share."""
+
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import asynctensor as at
+from asynctensor._devices.context import current_streams
+
+ROOT = Path(__file__).parent.parent
+GOLDEN = ROOT / "tests" / "data" / "golden"
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def pattern(shape, dtype="float32", seed=0):
+    """Random finite values."""
+    values = np.random.default_rng(seed).standard_normal(shape) * 50
+    if np.dtype(dtype).kind == "c":
+        return np.asarray(values + 1j * (values + 1), dtype)
+    return np.asarray(values.astype(np.int64) if np.dtype(dtype).kind in "iub" else values).astype(dtype)
+
+
+def noise(nbytes, seed=0):
+    return np.frombuffer(np.random.default_rng(seed).bytes(nbytes), np.uint8).copy()
+
+
+def to_numpy(array):
+    """From any framework and place."""
+    return array if isinstance(array, np.ndarray) else at.tensor_copy(array, "cpu", framework="numpy").result(60)
+
+
+def assert_same(actual, expected):
+    """Equal dtype, shape and bytes."""
+    actual, expected = to_numpy(actual), to_numpy(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert actual.tobytes() == expected.tobytes()
+
+
+@contextmanager
+def held_stream(place="sim:0"):
+    """Keep the caller's current stream of a simulated device busy, as a long kernel would."""
+    gate = threading.Event()
+    stream = current_streams(at.Place(place))[0]
+    stream.launch(gate.wait, 60)
+    try:
+        yield stream
+    finally:
+        gate.set()
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+
+
+def run_python(code, *args, timeout=120, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
