@@ -1,0 +1,64 @@
+"""obstore's errors as the system's. Its own quote whole URLs and replies, which may hold secrets."""
+
+import errno
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_STATUS = re.compile(r"non-2xx status code: (\d{3})([A-Za-z ]*)")
+_SERVICE_CODE = re.compile(r"<Code>([A-Za-z.]{1,64})</Code>")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://\S+")
+_ERRNO_OF_STATUS = {
+    401: errno.EACCES,
+    403: errno.EACCES,
+    404: errno.ENOENT,
+    410: errno.ENOENT,
+    412: errno.ESTALE,
+    416: errno.ERANGE,
+    507: errno.ENOSPC,
+}
+_ERRNO_OF_CLASS = {
+    "FileNotFoundError": errno.ENOENT,
+    "PermissionDeniedError": errno.EACCES,
+    "UnauthenticatedError": errno.EACCES,
+    "PreconditionError": errno.ESTALE,
+}
+# For failures without a status, by what obstore says of them. The first match counts.
+_FAULTS = (
+    (r"RangeNotSupported|NotPartial", errno.ESPIPE, "The server does not serve ranges"),
+    (r"MissingContentLength", errno.ENOTSUP, "The server sends no Content-Length; download the file first"),
+    (r"ConnectionRefused", errno.ECONNREFUSED, "The server refused the connection"),
+    (r"TimedOut|kind: Timeout", errno.ETIMEDOUT, "The server did not answer in time"),
+    (r"InvalidCertificate", errno.EIO, "The server's certificate is not trusted"),
+    (r"dns error", errno.EHOSTUNREACH, "The server's name could not be resolved"),
+    (r"UnexpectedRange", errno.EPROTO, "The server sent another range than was asked for"),
+    (r"kind: Body|kind: Decode", errno.EPROTO, "The connection was cut in the middle of a reply"),
+)
+
+
+def translated(action: Callable[[], T], name: str, secrets: Iterable[str]) -> T:
+    """Call `action`. What it raises is not even the context of the error that takes its place."""
+    try:
+        return action()
+    except Exception as error:
+        replacement = _replacement(error, name, secrets)
+    raise replacement
+
+
+def _replacement(error: Exception, name: str, secrets: Iterable[str]) -> Exception:
+    text, kind = str(error), type(error).__name__
+    if status := _STATUS.search(text):
+        detail = f" ({code[1]})" if (code := _SERVICE_CODE.search(text)) else ""
+        message = f"The server answered {status[1]}{status[2].rstrip()}{detail}"
+        return OSError(_ERRNO_OF_STATUS.get(int(status[1]), errno.EIO), message, name)
+    for pattern, number, message in _FAULTS:
+        if re.search(pattern, text):
+            return OSError(number, message, name)
+    summary = _URL.sub("the server", text.partition("\n")[0])
+    for secret in secrets:
+        summary = summary.replace(secret, "***")
+    if isinstance(error, ValueError | TypeError) or kind in ("UnknownConfigurationKeyError", "InvalidPathError"):
+        return ValueError(f"the URL or the storage_options of {name} are not valid: {summary:.300}")
+    return OSError(_ERRNO_OF_CLASS.get(kind, errno.EIO), f"{summary:.300}", name)
