@@ -20,7 +20,9 @@ from asynctensor._errors import (
     PlaceError,
     TransferCancelled,
 )
+from asynctensor._io.create import create
 from asynctensor._io.load import load
+from asynctensor._io.open import open
 from asynctensor._io.save import save
 from asynctensor._io.streams import receive, send, tensor_from_stream, tensor_to_stream
 from asynctensor._runtime.settings import configure
@@ -61,12 +63,14 @@ __all__ = [
     "TransferCancelled",
     "as_tensor",
     "configure",
+    "create",
     "empty",
     "flatten",
     "from_dlpack",
     "get_context",
     "layout",
     "load",
+    "open",
     "prefetch",
     "receive",
     "register_backend",

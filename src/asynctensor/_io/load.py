@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from asynctensor._errors import TransferCancelled
+from asynctensor._io.catalog import Catalog
 from asynctensor._io.discover import Origin
 from asynctensor._io.open_files import with_file_slot
 from asynctensor._io.selection import Rename
 from asynctensor._io.tree_reader import TreeReader
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
-from asynctensor._runtime.steps import Steps, call
+from asynctensor._runtime.steps import Steps, call, spawn
 from asynctensor._runtime.threads import unbounded
 from asynctensor._runtime.transfer import Transfer
 
@@ -54,8 +56,21 @@ def load(
     return Transfer(job)
 
 
+def open_catalog(job: Job[Any], origin: Origin) -> Steps[Catalog]:
+    """A cancellation does not wait for a silent server or pipe. What is opened after it is closed again."""
+    if origin.is_local:
+        return (yield from origin.open())
+    opening = spawn(origin.open())
+    try:
+        yield from job.until(opening)
+    except TransferCancelled:
+        opening.add_callback(lambda: opening.error or unbounded.submit(opening.result().close))
+        raise
+    return opening.result()
+
+
 def _load(job: Job[Any], origin: Origin, reader: TreeReader) -> Steps[Any]:
-    catalog = yield from origin.open()
+    catalog = yield from open_catalog(job, origin)
     try:
         job.check()
         return (yield from reader.read(job, catalog))

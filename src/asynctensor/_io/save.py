@@ -69,6 +69,7 @@ class Target:
     ) -> None:
         self._location = locate(dest, storage_options)
         if self._location is not None:
+            self._location.check_writable()
             self.name, self.key = self._location.name, self._location.key
         elif hasattr(dest, "write"):
             file_object.check_binary(dest, "write")

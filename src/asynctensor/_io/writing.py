@@ -43,7 +43,7 @@ def write_unpublished(
     sink = yield from call(pool, create, image.nbytes)
     try:
         header = yield from write_image(route, image, sink, gathered, share)
-        yield from call(sink.pool, _finish, sink, header)
+        yield from call(sink.pool, finish, sink, header)
         route.raise_if_halted()
     except Exception:
         yield from call(sink.pool, sink.abort)
@@ -51,7 +51,7 @@ def write_unpublished(
     return sink
 
 
-def _finish(sink: Sink, header: bytes | None) -> None:
+def finish(sink: Sink, header: bytes | None) -> None:
     began = tracing.now()
     if header is not None:
         sink.patch(header)
@@ -71,7 +71,7 @@ def publish(sink: Sink) -> None:
 def write_side_by_side(
     route: Route, files: Sequence[tuple[Location, Image]], gathered: Countdown, *, durable: bool
 ) -> Steps[None]:
-    """Write new files, several at once, and give them their names only when all are whole.
+    """Write new files, several at once. Local ones get their names only when all are whole.
 
     After a failure some may have their names; the caller removes those.
     """
@@ -80,7 +80,11 @@ def write_side_by_side(
 
     def write(location: Location, image: Image) -> Steps[None]:
         create = partial(location.create, durable=durable)
-        sinks.append((yield from write_unpublished(route, image, location.pool, create, gathered, width)))
+        sink = yield from write_unpublished(route, image, location.pool, create, gathered, width)
+        if sink.waits_on_peer:  # an upload that is left open holds its last part, and a thread
+            yield from call(sink.pool, publish, sink)
+        else:
+            sinks.append(sink)
 
     try:
         yield from route.run((write(*file) for file in files), width)

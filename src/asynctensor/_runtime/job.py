@@ -134,6 +134,11 @@ class Job(Generic[T]):
         self.cancellation.set()
         return True
 
+    def cancel_later(self) -> None:
+        """For finalizers, which may run while their thread holds one of the locks that a cancellation takes."""
+        if not self.outcome.done():
+            workers.submit(self.cancel)
+
     @property
     def cancelled(self) -> bool:
         return self.cancellation.done()
@@ -158,9 +163,13 @@ class Job(Generic[T]):
         self.cancellation.remove_callback(other.cancel)
         return other.collect()
 
+    def mark_collected(self) -> None:
+        """Its failure reaches the user another way, so it need not be logged."""
+        self._uncollected = None
+
     def collect(self) -> T:
         """The result of a job that has ended."""
-        self._uncollected = None
+        self.mark_collected()
         if self.outcome.error is not None:
             raise for_one_waiter(self.outcome.error)
         return self.outcome.result()

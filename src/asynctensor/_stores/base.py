@@ -114,6 +114,9 @@ class Location(ABC):
     def remove(self) -> None:
         """Remove the file, if it is there."""
 
+    def check_writable(self) -> None:  # noqa: B027
+        """Raise if the name alone shows that nothing can be written there."""
+
     def read_bytes(self, limit: int) -> bytes:
         source = self.open()
         try:

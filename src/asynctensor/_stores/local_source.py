@@ -17,16 +17,16 @@ _CACHE_SAMPLES = 64
 
 
 class LocalSource(Source):
-    """Takes over `descriptor`."""
+    """Takes over `descriptor`. A file known to be `cached` is never read directly."""
 
-    def __init__(self, descriptor: int, path: str, name: str) -> None:
+    def __init__(self, descriptor: int, path: str, name: str, *, cached: bool = False) -> None:
         self.name = name
         self._path = path
         self._descriptor: int | None = descriptor
         self._parked = False
         self._version = _version(descriptor)
         self.size = self._version[1]
-        mode = settings().direct_io
+        mode = "off" if cached else settings().direct_io
         self._smallest_direct = 0 if mode == "on" else _SMALLEST_DIRECT_READ
         self._cached = [mode != "on"]
         if mode == "auto" and self.size >= 4 * _SMALLEST_DIRECT_READ:
@@ -50,8 +50,9 @@ class LocalSource(Source):
                 raise self.cut_short(min(offset + count, os.fstat(descriptor).st_size), offset + wanted)
 
     def prefers_direct(self, offset: int, nbytes: int) -> bool:
-        part = (offset + nbytes // 2) * len(self._cached) // (self.size + 1)
-        return self._direct_works and nbytes >= self._smallest_direct and not self._cached[part]
+        if not self._direct_works or nbytes < self._smallest_direct:
+            return False
+        return not self._cached[(offset + nbytes // 2) * len(self._cached) // (self.size + 1)]
 
     def read_direct(self, offset: int, view: memoryview, needed: int) -> None:
         count = 0

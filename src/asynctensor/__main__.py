@@ -1,0 +1,5 @@
+import sys
+
+from asynctensor._cli import main
+
+sys.exit(main())

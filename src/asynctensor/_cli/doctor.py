@@ -1,0 +1,107 @@
+"""`asynctensor doctor`."""
+
+import argparse
+import os
+import platform
+import tempfile
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from asynctensor import __version__
+from asynctensor._cli.report import Report, plain, size, table
+from asynctensor._copy import tensor_copy
+from asynctensor._devices.place import Place
+from asynctensor._devices.registry import backend_named, backend_names
+from asynctensor._errors import AsyncTensorError, PlaceError
+from asynctensor._runtime.settings import MIB, settings, usable_cpus
+from asynctensor._stores import syscalls
+
+_PACKAGES = ("numpy", "anyio", "ml_dtypes", "protobuf", "xxhash", "rich")
+_OPTIONAL = ("cupy-cuda13x", "cupy-cuda12x", "cupy", "torch", "jax", "paddlepaddle", "obstore", "matplotlib")
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    backends = {name: _backend(name) for name in backend_names()}
+    data: dict[str, Any] = {
+        "version": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cpus": usable_cpus(),
+        "settings": asdict(settings()),
+        "packages": {name: _version(name) for name in (*_PACKAGES, *_OPTIONAL)},
+        "backends": backends,
+        "disk": _disk(arguments.path),
+    }
+    tuning = settings()
+    rows = [
+        ("asynctensor", f"{__version__} on Python {data['python']}, {data['platform']}, {data['cpus']} usable CPUs"),
+        ("packages", ", ".join(f"{name} {version}" for name, version in data["packages"].items() if version)),
+        (
+            "settings",
+            f"{tuning.lanes} lanes, chunks of {size(tuning.chunk_bytes)}, staging up to {size(tuning.staging_bytes)}, "
+            f"direct I/O {tuning.direct_io}",
+        ),
+        *((name, plain(found["status"])) for name, found in backends.items()),
+        ("disk", plain(f"{data['disk']['path']}: {data['disk']['status']}")),
+    ]
+    broken = [name for name, found in backends.items() if found["devices"] and not found["works"]]
+    return Report(data, table(rows), f"a test copy failed on {', '.join(broken)}" if broken else None)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _backend(name: str) -> dict[str, Any]:
+    try:
+        devices = backend_named(name).device_count()
+    except PlaceError as error:
+        return {"devices": 0, "works": False, "status": f"not available: {error}"}
+    try:
+        if devices:
+            _round_trip(Place(name, 0))
+    except AsyncTensorError as error:
+        return {"devices": devices, "works": False, "status": f"FAILED: {error}"}
+    notes = {"cpu": "host memory", "sim": "simulated, for tests", "pinned": _pinned_note()}
+    status = f"{notes.get(name, f'{devices} device(s)')}; a test copy came back whole" if devices else "no devices"
+    return {"devices": devices, "works": bool(devices), "status": status}
+
+
+def _pinned_note() -> str:
+    try:
+        backend_named("cuda")
+    except PlaceError:
+        return "page-aligned host memory, as there is no GPU to register it with"
+    return "host memory registered with CUDA"
+
+
+def _round_trip(place: Place) -> None:
+    """Large, strided and many small tensors, so that every kind of copy and kernel runs once."""
+    large = np.arange(MIB, dtype=np.int32).reshape(1024, -1)
+    tree = [large, *large[:16]]
+    there = tensor_copy(tree, place, framework="tensor").result()
+    back = tensor_copy([*there, there[0][::2, ::-3]], "cpu", framework="numpy").result()
+    if not all(map(np.array_equal, back, [*tree, large[::2, ::-3]])):
+        raise AsyncTensorError("a test copy came back changed")
+
+
+def _disk(folder: str) -> dict[str, Any]:
+    found: dict[str, Any] = {"path": os.path.abspath(folder), "direct_io": False}
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            in_memory = syscalls.is_in_memory(file.fileno())
+            direct = syscalls.reopen_direct(file.fileno(), os.O_RDONLY)
+            syscalls.close_quietly(direct)
+    except OSError as error:
+        return found | {"status": f"not tried, as no file can be made there ({error.strerror})"}
+    if in_memory:
+        return found | {"status": "a filesystem in memory, so no direct I/O is needed"}
+    if direct is None:
+        return found | {"status": "direct I/O is refused, so everything goes through the page cache"}
+    return found | {"direct_io": True, "status": "direct I/O is accepted, for cold reads and durable writes"}

@@ -1,0 +1,32 @@
+"""`asynctensor verify`."""
+
+import argparse
+
+from asynctensor._cli.report import Report, count, plain, tensor_name, wants_bar
+from asynctensor._io.file_tools import find_damage
+from asynctensor._io.open import open
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    with open(arguments.file) as file:
+        catalog = file._catalog
+        damage = find_damage(catalog, wants_bar(arguments.progress)).result()
+    unchecked = [each.source.name for each in catalog.files if each.table.checksums is None]
+    damaged = [{"file": path, "tensor": name} for path, names in damage for name in names]
+    tensors = len(catalog.table.names)
+    lines = [f"damaged: {tensor_name(each['tensor'])} in {plain(each['file'])}" for each in damaged]
+    lines += [
+        f"{plain(path)} has no checksums: its structure is sound, but its values cannot be checked"
+        for path in unchecked
+    ]
+    data = {
+        "file": catalog.name,
+        "ok": not damaged,
+        "checksums": not unchecked,
+        "tensors": tensors,
+        "damaged": damaged,
+        "unchecked": unchecked,
+    }
+    finding = f"{catalog.name} is damaged: the bad blocks hold data of {count(len(damaged), 'tensor')}"
+    fine = f"{plain(catalog.name)} is whole: {count(tensors, 'tensor')}, and every checksum matches"
+    return Report(data, lines or [fine], finding if damaged else None)
