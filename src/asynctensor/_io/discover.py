@@ -1,4 +1,4 @@
-"""From what a caller gave as `src` to a catalog: one file, a shard index with its shards, or a model folder."""
+"""From what a caller gave as `src` to a catalog: a file, a shard index, a model folder or a checkpoint's step."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 from asynctensor._errors import FormatError
 from asynctensor._formats import detect, safetensors, shard_index
 from asynctensor._formats.table import Table
+from asynctensor._io import step_folder
 from asynctensor._io.catalog import Catalog, OpenFile
 from asynctensor._runtime.steps import Steps, all_of, call, submit
 from asynctensor._runtime.threads import unbounded
@@ -78,12 +79,28 @@ def _source_of_file(file: Any) -> Source:
 
 
 def open_location(location: Location) -> Steps[Catalog]:
+    if step_folder.is_manifest(location.basename):
+        return (yield from step_folder.open_step(location.parent(), location.basename, open_files))
     found = yield from call(location.pool, _look_at, location)
     if isinstance(found, list):
-        return (yield from open_location(location.child(_weights_among(found, location.name))))
+        return (yield from _open_folder(location, found))
     if isinstance(found, dict):
         return (yield from _open_shards(location, found))
     return Catalog.of_file(found)
+
+
+def _open_folder(folder: Location, names: list[str]) -> Steps[Catalog]:
+    serial = step_folder.committed_serial(names)
+    if serial is None:
+        return (yield from open_location(folder.child(_weights_among(names, folder.name))))
+    while True:
+        try:
+            return (yield from step_folder.open_step(folder, step_folder.manifest_name(serial), open_files))
+        except FileNotFoundError:  # another process may just have saved this step again
+            newer = step_folder.committed_serial((yield from call(folder.pool, folder.list)))
+            if newer is None or newer == serial:
+                raise
+            serial = newer
 
 
 def _look_at(location: Location) -> OpenFile | dict[str, str] | list[str]:
@@ -105,6 +122,8 @@ def _look_at(location: Location) -> OpenFile | dict[str, str] | list[str]:
 
 
 def _weights_among(names: Sequence[str], folder: str) -> str:
+    if any(step_folder.serial_of(name) is not None for name in names):
+        raise FormatError(f"{folder} holds a step of a checkpoint that was never committed: it has no manifest")
     for pattern in _WEIGHTS:
         found = [name for name in names if fnmatchcase(name, pattern) and not name.startswith(".")]
         if found and all(map(shard_index.is_shard_name, found)):
@@ -113,6 +132,8 @@ def _weights_among(names: Sequence[str], folder: str) -> str:
             raise FormatError(f"the folder {folder} holds several models ({', '.join(found[:10])}); name one of them")
         if found:
             return found[0]
+    if steps := [name for name in names if fnmatchcase(name, "step-[0-9]*")]:
+        raise FormatError(f"{folder} holds the steps of a Checkpointer; name one, such as {steps[-1]}, or use restore")
     contents = f"only {', '.join(names[:10])}{', ...' if len(names) > 10 else ''}" if names else "nothing"
     raise FormatError(f"{folder} is a folder without weights, such as {shard_index.SINGLE_NAME}; it holds {contents}")
 

@@ -1,8 +1,8 @@
 """A tree on its way out: what is to be stored for each array, fixed and checked at the call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from asynctensor._devices.context import Mark
 from asynctensor._engine import order
@@ -17,8 +17,8 @@ from asynctensor._io.tree_reader import DEVICE_SUFFIX
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.steps import Steps
 from asynctensor._trees.describe import describe
-from asynctensor._trees.objects import StoredObject
-from asynctensor._trees.walk import PLAIN_TYPES, Branch, child_name, is_flat, nodes
+from asynctensor._trees.objects import KEPT, StoredObject
+from asynctensor._trees.walk import PLAIN_TYPES, Branch, Slot, child_name, is_flat, nodes
 from asynctensor.layout._dtypes import DType
 
 
@@ -40,14 +40,28 @@ class Payload:
         return None if is_flat(self.skeleton) else (describe(self.skeleton),)
 
 
+class ObjectState(NamedTuple):
+    """What a stored object gave. `name` is None for one that is the whole tree."""
+
+    name: str | None
+    rows: range  # of its arrays in the payload
+    kept: list[str]  # the names of those that are as before, and so have no rows
+    outline: dict[str, Any]  # with KEPT for every array: what to pass as `previous` once this is stored
+
+
 class CapturedPayload(Payload):
-    """Made on the caller's thread. Then `enlist` it in a job, and run `prepare` first in that job."""
+    """Made on the caller's thread. Then `enlist` it in a job, and run `prepare` first in that job.
+
+    A checkpoint takes the parts of those two in its own time: `claim`, `ask_objects` and `complete`.
+    """
 
     def __init__(self, tree: Any, dtype: Any = None) -> None:
         wanted, streams = cast_dtype(dtype), CallerStreams()
         self.captured = captured = capture(tree, streams)
         captured.check_unique_names()
         super().__init__(captured.skeleton, list(_entries(captured, wanted)), captured.regions)
+        self.streams = streams
+        self.object_states: list[ObjectState] = []
         self._objects = [] if is_flat(self.skeleton) else self._set_objects_aside()
         self.description()
         self.marks: list[Mark] = streams.marks()
@@ -74,13 +88,26 @@ class CapturedPayload(Payload):
                 ]
         return objects
 
-    def enlist(self, job: Job[Any], path: str | None = None) -> None:
+    @property
+    def objects(self) -> dict[str | None, StoredObject]:
+        return {name: value for name, _, value in self._objects}
+
+    def enlist(self, job: Job[Any], path: str | None = None, *, tracked: bool = True) -> None:
+        """Unless it is `tracked`, the contexts of its places do not wait for the job."""
+        if tracked:
+            places = self.captured.places
+            track(job, [place for place in places if not place.is_host] or places)
+        self.claim(job, path)
+        self.ask_objects({})
+
+    def claim(self, job: Job[Any], path: str | None) -> None:
         job.total_bytes = self.nbytes
-        places = self.captured.places
-        track(job, [place for place in places if not place.is_host] or places)
         if not order.claim(job, reads=self.regions, path=path, writes_path=True):
             self._note_versions()
-        self._states = [value._stored_state()._job for _, _, value in self._objects]
+
+    def ask_objects(self, previous: Mapping[str | None, Mapping[str, Any]]) -> None:
+        """Have each stored object start its snapshot. `previous` is by name."""
+        self._states = [value._stored_state(previous.get(name))._job for name, _, value in self._objects]
 
     def _note_versions(self) -> None:
         if not self._versions_noted:
@@ -89,12 +116,7 @@ class CapturedPayload(Payload):
 
     def prepare(self, job: Job[Any]) -> Steps[Countdown]:
         """Gives the countdown of bytes gathered, at whose end the sources are checked and released."""
-        self._note_versions()  # only now, if an earlier transfer of ours was still to write them
-        yield from self.captured.resolve(job)
-        self.regions = list(self.captured.regions)
-        for (name, branch, _), state in zip(self._objects, self._states, strict=True):
-            self._add_state(name, branch, (yield from job.follow(state)))
-        job.total_bytes = self.nbytes
+        yield from self.complete(job)
 
         def release() -> None:
             self.captured.check_versions()
@@ -102,15 +124,32 @@ class CapturedPayload(Payload):
 
         return Countdown(job.total_bytes, release)
 
+    def complete(self, job: Job[Any]) -> Steps[None]:
+        """Wait for the arrays that were still being computed, and add those of the stored objects."""
+        self._note_versions()  # only now, if an earlier transfer of ours was still to write them
+        yield from self.captured.resolve(job)
+        self.regions = list(self.captured.regions)
+        for (name, branch, _), state in zip(self._objects, self._states, strict=True):
+            self._add_state(name, branch, (yield from job.follow(state)))
+        self._states = []
+        job.total_bytes = self.nbytes
+
     def _add_state(self, name: str | None, branch: Branch, state: dict[str, Any]) -> None:
         inner = capture(state, CallerStreams())
-        branch.keys, branch.children = (
-            inner.skeleton.keys,
-            inner.skeleton.children,
-        )  # a description ignores slot numbers
+        branch.keys = inner.skeleton.keys
+        # A description ignores the numbers of slots.
+        branch.children = [Slot(0) if child is KEPT else child for child in inner.skeleton.children]
         entries = [entry._replace(name=child_name(name, entry.name)) for entry in _entries(inner, None)]
-        if taken := {entry.name for entry in entries}.intersection(entry.name for entry in self.entries):
+        kept = [child_name(name, key) for key, value in state.items() if value is KEPT]
+        others = {entry.name for entry in self.entries}.union(*(each.kept for each in self.object_states))
+        if taken := others.intersection([*kept, *(entry.name for entry in entries)]):
             raise ValueError(f"{name!r} is stored under names such as {taken.pop()!r}, which another leaf has")
+        outline = {
+            key: KEPT if type(child) is Slot else state[key]
+            for key, child in zip(branch.keys, branch.children, strict=True)
+        }
+        rows = range(len(self.entries), len(self.entries) + len(entries))
+        self.object_states.append(ObjectState(name, rows, kept, outline))
         self.entries += entries
         self.regions += inner.regions
 

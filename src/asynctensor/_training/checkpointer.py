@@ -1,0 +1,195 @@
+"""`Checkpointer`."""
+
+import operator
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, final
+
+import anyio
+
+from asynctensor._io.open_files import with_file_slot
+from asynctensor._io.tree_reader import TreeReader
+from asynctensor._runtime.fork import keep_forever
+from asynctensor._runtime.job import Job
+from asynctensor._runtime.steps import Steps, call
+from asynctensor._runtime.threads import logger, unbounded
+from asynctensor._runtime.transfer import Transfer
+from asynctensor._stores.local import LocalPath
+from asynctensor._stores.resolve import locate
+from asynctensor._training import restoring
+from asynctensor._training.retention import Retention
+from asynctensor._training.root import Root, folder_name
+from asynctensor._training.saving import Save, raise_unseen_failure
+from asynctensor._training.snapshot import MODES, Mode
+from asynctensor._training.writer import Writer
+
+_LARGEST_NUMBER = 2**63 - 1
+
+
+@final
+class Checkpointer:
+    """Saves the steps of a training run under ``root``, a folder or a URL, while training goes on.
+
+    After each commit it keeps the ``keep`` steps committed last, and those that are multiples of
+    ``keep_every``; without ``keep``, all. ``snapshot`` says where arrays are copied to before they are
+    written. With ``incremental``, tensors that have not changed since the last step are not written again.
+
+    Leaving a ``with`` or ``async with`` block waits for the saves, and frees the lock and the snapshot memory.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        snapshot: Mode = "auto",
+        incremental: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        location = locate(root, storage_options)
+        if location is None:
+            raise TypeError(f"root must be the path or URL of a folder, not a {type(root).__name__}")
+        if snapshot not in MODES:
+            raise ValueError(f"snapshot is {snapshot!r}; it must be one of {', '.join(map(repr, MODES))}")
+        retention = Retention(
+            None if keep is None else _whole_number("keep", keep, least=1),
+            None if keep_every is None else _whole_number("keep_every", keep_every, least=1),
+        )
+        self._given = root
+        self._root = Root(location)
+        self._options = (retention, snapshot, bool(incremental))
+        self._own = _PerProcess(Writer(self._root, *self._options))
+
+    def save(self, step: int, state: Any) -> Transfer[Transfer[None]]:
+        """Start to save the tree ``state``. The transfer is done when ``state`` may change again.
+
+        Its result is another transfer, done when the step is committed. A save first waits for the one
+        before it; if that failed and nobody has seen the error, this one raises it and saves nothing.
+        """
+        self._root.location.check_writable()
+        own = self._in_this_process()
+        save = Save(own.writer, _whole_number("step", step, least=0), state)
+        with own.lock:
+            stall, pending = save.start(own.unsettled())
+            own.jobs += [stall, pending]
+        return Transfer(stall)
+
+    def wait(self) -> Transfer[None]:
+        """Done when the saves so far are. It raises a failure that nobody has seen."""
+        return self._after_saves(close=False)
+
+    def restore(
+        self,
+        step: int | None = None,
+        *,
+        place: Any = "cpu",
+        framework: str | None = "saved",
+        out: Any = None,
+        keys: str | Iterable[str] | None = None,
+        fallback: bool = False,
+    ) -> Transfer[tuple[int, Any]]:
+        """Start to read and verify ``step``, by default the one committed last. Gives ``(step, state)``.
+
+        What was saved from a device goes to ``place``, and the rest stays on the host. The arrays of ``out``,
+        which may be a part of the tree, are filled in place. With ``fallback``, a damaged step is passed
+        over with a warning. With no checkpoint, the transfer raises ``FileNotFoundError``.
+        """
+        step = None if step is None else _whole_number("step", step, least=0)
+        reader = TreeReader(place, framework=framework, out=out, keys=keys, restoring=True)
+        root, writer = self._root, self._in_this_process().writer
+        with Job[tuple[int, Any]](f"the restore from {root.name}") as job:
+            reader.enlist(job, root.location.key)  # and so after the saves that were called earlier
+            steps = restoring.restore(job, root, reader, step, fallback, writer.note_damage)
+            job.start(steps if root.pool is unbounded else with_file_slot(job, steps))
+        return Transfer(job)
+
+    def steps(self) -> list[int]:
+        """The committed steps, oldest commit first. This lists the store, and so blocks."""
+        return [commit.step for commit in self._root.commits()]
+
+    def path(self, step: int) -> Path | str:
+        """The folder of a step, which ``load`` and ``open`` take: a ``Path``, or a string if it is a URL."""
+        name, location = folder_name(_whole_number("step", step, least=0)), self._root.location
+        if isinstance(location, LocalPath):
+            return Path(location.path, name)
+        return f"{os.fsdecode(self._given).rstrip('/')}/{name}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._after_saves(close=True).result()
+        except Exception as failure:
+            if error is None:
+                raise
+            _report_beside(error, failure)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            with anyio.CancelScope(shield=True):  # a run that is cancelled wants its last checkpoint most
+                await self._after_saves(close=True)
+        except Exception as failure:
+            if error is None:
+                raise
+            _report_beside(error, failure)
+
+    def __repr__(self) -> str:
+        return f"<Checkpointer {self._root.name}>"
+
+    def _in_this_process(self) -> "_PerProcess":
+        if self._own.process != os.getpid():
+            keep_forever(self._own)
+            self._own = _PerProcess(Writer(self._root, *self._options))
+        return self._own
+
+    def _after_saves(self, *, close: bool) -> Transfer[None]:
+        own = self._in_this_process()
+        with own.lock, Job[None](f"the wait for the checkpoints in {self._root.name}") as job:
+            earlier = own.unsettled()
+            job.after = [(each, each.outcome) for each in earlier]
+            own.jobs.append(job)  # if this wait is given up, the failure that it took must not be lost with it
+            job.start(_settle(earlier, own.writer if close else None))
+        return Transfer(job, wait_cancels=False)
+
+
+class _PerProcess:
+    """A forked child has neither its parent's lock, nor its snapshot memory, nor its jobs."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.process = os.getpid()
+        self.writer = writer
+        self.jobs: list[Job[Any]] = []
+        self.lock = threading.RLock()  # a signal handler may save too
+
+    def unsettled(self) -> list[Job[Any]]:
+        """The jobs that are running, or have failed without anyone seeing it."""
+        self.jobs = [job for job in self.jobs if not job.outcome.done() or job._uncollected is not None]
+        return list(self.jobs)
+
+
+def _settle(earlier: Sequence[Job[Any]], closing: Writer | None) -> Steps[None]:
+    if closing is not None:
+        yield from call(unbounded, closing.close)
+    raise_unseen_failure(earlier)
+
+
+def _report_beside(error: BaseException, failure: Exception) -> None:
+    """The exception that is leaving the block goes on, since it may be a cancellation or a Ctrl-C."""
+    error.add_note(f"A checkpoint failed too: {failure!r}")
+    logger.error("a checkpoint failed, while another exception left its block", exc_info=failure)
+
+
+def _whole_number(name: str, value: Any, *, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r:.60}")
+    number = operator.index(value)
+    if not least <= number <= _LARGEST_NUMBER:
+        raise ValueError(f"{name} is {number}; it must be from {least} to 2**63 - 1")
+    return number

@@ -1,0 +1,85 @@
+"""A step on its way to the store: files linked, files written, and the manifest that commits them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from asynctensor._engine.pipeline import Countdown, Route
+from asynctensor._formats import manifest
+from asynctensor._formats.manifest import DataFile, Manifest, StoredTensor
+from asynctensor._io import step_folder
+from asynctensor._io.images import Image, safetensors_image
+from asynctensor._io.payload import Payload
+from asynctensor._io.writing import write_side_by_side
+from asynctensor._runtime.steps import Steps, call
+from asynctensor._stores.base import Location
+from asynctensor._training.root import Commit, Root
+
+
+class Draft:
+    """Its names are its own, so an earlier save of the same step stays whole until the commit."""
+
+    def __init__(self, root: Root, commit: Commit) -> None:
+        self.commit = commit
+        self.folder = root.folder(commit.step)
+        self._root = root
+        self._names: list[str] = []  # of all the files that it may have made
+        self._tensors: dict[str, tuple[DataFile, str | None]] = {}
+
+    def _new_name(self) -> str:
+        self._names.append(step_folder.data_name(self.commit.serial, len(self._names)))
+        return self._names[-1]
+
+    def link(self, folder: Location, file: DataFile) -> DataFile | None:
+        """Give this step a name for another step's file, if the store can. It blocks."""
+        self.folder.make_folder(durable=False)
+        name = self._new_name()
+        return file._replace(name=name) if self.folder.child(name).link_to(folder.child(file.name)) else None
+
+    def add(self, name: str, file: DataFile, content_hash: str | None) -> None:
+        self._tensors[name] = (file, content_hash)
+
+    def write(
+        self,
+        route: Route,
+        payload: Payload,
+        files: Sequence[Sequence[int]],
+        hashes: Mapping[int, str],
+        gathered: Countdown,
+    ) -> Steps[None]:
+        images: list[tuple[Location, Image]] = []
+        for rows in files:
+            file = DataFile(self._new_name(), os.urandom(8).hex(), sum(payload.entries[row].nbytes for row in rows))
+            image = safetensors_image(payload, rows, {manifest.FILE_ID_KEY: file.id}, checksum=True)
+            images.append((self.folder.child(file.name), image))
+            for row in rows:
+                self.add(payload.entries[row].name, file, hashes.get(row))
+        yield from call(self.folder.pool, lambda: self.folder.make_folder(durable=False))
+        yield from write_side_by_side(route, images, gathered, durable=True)
+
+    def publish(self, order: Sequence[str], ties: Mapping[str, str], tree: Any) -> Manifest:
+        """The commit. `order` has the names of all tensors, and `ties` those that are an earlier one. It blocks."""
+        used = sorted({file for file, _ in self._tensors.values()})
+        positions = {file: position for position, file in enumerate(used)}
+        tensors: dict[str, StoredTensor | str] = {}
+        for name in order:
+            if name in ties:
+                tensors[name] = ties[name]
+            else:
+                file, content_hash = self._tensors[name]
+                tensors[name] = StoredTensor(positions[file], content_hash)
+        contents = Manifest(self.commit.step, used, tensors, tree)
+        data = manifest.encode(contents)
+        for name in set(self._names).difference(file.name for file in used):  # links that were not needed after all
+            self.folder.child(name).remove()
+        self.folder.sync_folder()
+        self._root.location.sync_folder()
+        self._names.append(step_folder.manifest_name(self.commit.serial))
+        self._root.manifest(self.commit).write_bytes(data, durable=True)
+        return contents
+
+    def discard(self) -> None:
+        """What cannot be removed now is a leftover for later. It blocks."""
+        with suppress(OSError):
+            self._root.clear(self.commit.step, self._names, spare=None)

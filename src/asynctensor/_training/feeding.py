@@ -1,0 +1,200 @@
+"""The producer's side of `prefetch`: run the source, and start to copy each batch that it gives."""
+
+import asyncio
+import contextvars
+import inspect
+import sys
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import anyio
+
+from asynctensor._copy import tensor_copy
+from asynctensor._devices.context import current_streams
+from asynctensor._devices.place import PINNED, Place
+from asynctensor._devices.registry import backend_of
+from asynctensor._engine.caller import CallerStreams
+from asynctensor._errors import TransferCancelled
+from asynctensor._interop.capture import capture
+from asynctensor._interop.frameworks import JAX, TORCH
+from asynctensor._runtime.future import Future
+from asynctensor._runtime.job import Job, blocks_until
+from asynctensor._runtime.loops import current_scheduler, until_done
+from asynctensor._runtime.steps import call, submit
+from asynctensor._runtime.threads import logger, unbounded
+from asynctensor._runtime.transfer import Transfer
+
+_tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+
+class Turn:
+    """The place of one batch in the order. The consumer asks for another by setting `following`."""
+
+    def __init__(self) -> None:
+        self.is_read = False
+        self.copy: Future[Transfer[Any] | None] = Future()  # of a list that holds the batch; None after the last
+        self.arrived: Future[None] = Future()
+        self.following: Future[Turn] = Future()
+
+    def fill(self, copy: Transfer[Any] | None, error: BaseException | None = None) -> None:
+        self.copy.set(copy, error)
+        self.arrived.set() if copy is None else copy._job.outcome.add_callback(self.arrived.set)
+
+    @property
+    def succeeded(self) -> bool:
+        copy = self.copy.result() if self.copy.error is None else None
+        return copy is not None and copy._job.outcome.error is None
+
+    def abandon(self) -> None:
+        self.copy.add_callback(partial(_cancel, self.copy)) if self.is_read else self.fill(None)
+
+
+def _cancel(copy: Future[Transfer[Any] | None]) -> None:
+    if copy.error is None and (transfer := copy.result()) is not None:
+        transfer.cancel()
+
+
+class Feed:
+    """It holds nothing that holds the consumer's iterator, whose finalizer sets `stopped`."""
+
+    def __init__(self, source: Any, place: Place) -> None:
+        self.stopped: Future[None] = Future()
+        self.is_on_loop = False
+        self.is_exhausted = False
+        self._source, self._place = source, place
+        self._stream: Any = None
+        self._torch_stream: Any = None
+
+    def follow_caller(self) -> None:
+        """On the consumer's thread. Memory that it frees is safe to reuse only in the order of its streams."""
+        if not self._place.is_host:
+            self._stream = current_streams(self._place)[0]
+            if "torch" in sys.modules and TORCH.lives_on(self._place):
+                (self._torch_stream,) = TORCH.current_streams(self._place) or (None,)
+
+    @contextmanager
+    def _as_consumer(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._place.is_host:
+                stack.enter_context(backend_of(self._place).use_stream(self._place.index, self._stream))
+            if self._torch_stream is not None:
+                stack.enter_context(sys.modules["torch"].cuda.stream(self._torch_stream))
+            yield
+
+    def start(self, first: Turn, *, has_loop: bool) -> None:
+        turns = [first]  # to be emptied, since a turn holds all the later ones and their batches
+        is_async = isinstance(self._source, AsyncIterable) and (has_loop or not isinstance(self._source, Iterable))
+        self.is_on_loop = is_async and has_loop
+        if self.is_on_loop:
+            _spawn(partial(self._run_async, turns))
+            return
+        run = partial(anyio.run, self._run_async, turns) if is_async else partial(self._run, turns)
+        with Job[None](f"the source of the prefetch to {self._place}") as job:
+            job.cancellation.add_callback(self.stopped.set)  # when the program ends
+            job.start(call(unbounded, contextvars.copy_context().run, run))
+
+    def _run(self, turns: list[Turn]) -> None:
+        """The whole pass is on one thread, as a source may have state that is local to it."""
+        turn, iterator = turns.pop(), None
+        try:
+            iterator = iter(self._source)
+            while not self.stopped.done():
+                with self._as_consumer():
+                    batch = [next(iterator)]
+                turn.is_read = True
+                self._start_copy(turn, batch)
+                blocks_until(self._wanted_or_stopped(turn))
+                turn = turn if self.stopped.done() else turn.following.result()
+        except StopIteration:
+            turn.fill(None)
+        except BaseException as error:
+            turn.fill(None, error)
+        del turn  # or a traceback would hold the batches
+        if inspect.isgenerator(iterator):
+            with _logged():
+                iterator.close()
+
+    async def _run_async(self, turns: list[Turn]) -> None:
+        turn, iterator = turns.pop(), None
+        try:
+            with anyio.CancelScope() as scope:
+                self.stopped.add_callback(partial(_call_soon, current_scheduler(), scope.cancel))
+                try:
+                    iterator = aiter(self._source)
+                    while not self.stopped.done():
+                        batch = [await anext(iterator)]
+                        turn.is_read = True
+                        await until_done(started := submit(unbounded, self._start_copy, turn, batch))
+                        started.result()
+                        await until_done(turn.following)
+                        turn = turn.following.result()
+                finally:
+                    if inspect.isasyncgen(iterator):  # in this task and scope, where its own scopes were entered
+                        scope.shield = True
+                        with _logged():
+                            await iterator.aclose()
+        except StopAsyncIteration:
+            turn.fill(None)
+        except anyio.get_cancelled_exc_class():
+            turn = turn.following.result() if turn.following.done() and turn.copy.done() else turn
+            turn.fill(None, TransferCancelled("the task that ran the source of prefetch was cancelled"))
+            raise
+        except BaseException as error:
+            turn.fill(None, error)
+        finally:
+            self.is_exhausted = True
+            del turn
+
+    def _wanted_or_stopped(self, turn: Turn) -> Future[None]:
+        either: Future[None] = Future()
+        turn.following.add_callback(either.set)
+        self.stopped.add_callback(either.set)
+        either.add_callback(partial(self.stopped.remove_callback, either.set))
+        return either
+
+    def _start_copy(self, turn: Turn, batch: list[Any]) -> None:
+        """Comes back when the source may fill the same arrays again. It empties `batch`, so as not to hold them."""
+        if self.stopped.done():
+            return
+        with self._as_consumer():
+            found = capture(batch[0], CallerStreams(), keep_types=True)
+            # The copy to a device waits for the consumer's stream, and the source should not wait for that.
+            if (
+                is_staged := not self._place.is_host
+                and all(each.is_host for each in found.places)
+                and JAX not in found.frameworks
+            ):
+                batch[:] = tensor_copy(batch, PINNED).result()
+            del found
+            copy = tensor_copy(batch, self._place)
+        batch.clear()
+        turn.fill(copy)
+        if not is_staged:
+            copy.released.result()
+
+
+def _call_soon(schedule: Callable[[Callable[[], object]], object], function: Callable[[], object]) -> None:
+    with suppress(RuntimeError):  # the loop has ended
+        schedule(function)
+
+
+@contextmanager
+def _logged() -> Iterator[None]:
+    """For the clean-up of a source that nobody is waiting for any more."""
+    try:
+        yield
+    except Exception:
+        logger.exception("the source of a prefetch failed as it was closed")
+
+
+def _spawn(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """An iterator has no block to hold a task group open, so this is the loop's own kind of free task."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        sys.modules["trio"].lowlevel.spawn_system_task(function, context=contextvars.copy_context())
+    else:
+        _tasks.add(task := loop.create_task(function()))
+        task.add_done_callback(_tasks.discard)

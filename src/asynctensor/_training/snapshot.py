@@ -1,0 +1,168 @@
+"""Copy a state's arrays into memory that is kept for the next save, so that training can go on."""
+
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, TypeAlias
+
+from asynctensor._devices.context import order_after
+from asynctensor._devices.memory import HUGE_PAGE
+from asynctensor._devices.pinned import HostBlock
+from asynctensor._devices.place import CPU, PINNED, Place
+from asynctensor._devices.registry import backend_of
+from asynctensor._engine.copy_plan import Pair, copy_regions
+from asynctensor._engine.pipeline import Route
+from asynctensor._engine.region import Region
+from asynctensor._errors import DeviceError
+from asynctensor._formats.safetensors_writer import widest_first
+from asynctensor._interop.frameworks import JAX, TENSOR, TORCH
+from asynctensor._io.payload import CapturedPayload
+from asynctensor._runtime.job import Job
+from asynctensor._runtime.settings import PAGE, round_up
+from asynctensor._runtime.steps import Steps
+from asynctensor._training import spare_memory
+from asynctensor.layout._dtypes import UINT8
+
+Mode: TypeAlias = Literal["auto", "device", "host", "none"]
+MODES = ("auto", "device", "host", "none")
+
+_DEVICE_ALIGNMENT = 256  # of each tensor, for wide loads
+
+
+class _HostMemory:
+    def __init__(self, nbytes: int) -> None:
+        self.block = HostBlock(nbytes, internal=True)
+        weakref.finalize(self, _free, self.block, os.getpid()).atexit = False
+
+
+def _free(block: HostBlock, process: int) -> None:
+    if process == os.getpid():  # a forked child has no such mapping
+        block.free()
+
+
+class SnapshotMemory:
+    """One buffer on each device and one on the host, which grow to fit. One save at a time uses them."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._mode = mode
+        self._on_device: dict[Place, Region] = {}
+        self._on_host: _HostMemory | None = None
+
+    def free(self) -> None:
+        self._on_device, self._on_host = {}, None
+
+    def assign(self, payload: CapturedPayload, files: Sequence[Sequence[int]]) -> tuple[dict[int, Region], bool]:
+        """Where to copy each row of `files`, and whether any that may change is left without a copy. It may block."""
+        regions, frameworks = payload.regions, payload.captured.frameworks
+        immutable = JAX if self._mode == "auto" else None
+        rows = [row for file in files for row in file if regions[row].nbytes and frameworks[row] is not immutable]
+        copies: dict[int, Region] = {}
+        if self._mode in ("auto", "device"):
+            by_device: defaultdict[Place, list[int]] = defaultdict(list)
+            for row in rows:
+                if not regions[row].place.is_host:
+                    by_device[regions[row].place].append(row)
+            for place, own in by_device.items():
+                with suppress(DeviceError):  # out of memory; any other fault will also fail the copy
+                    copies |= self._assign_on_device(payload, place, own)
+        if self._mode != "none" and len(copies) < len(rows):
+            with suppress(OSError, MemoryError):
+                copies |= self._assign_on_host(payload, files, [row for row in rows if row not in copies])
+        return copies, len(copies) < len(rows)
+
+    def _assign_on_device(self, payload: CapturedPayload, place: Place, rows: list[int]) -> dict[int, Region]:
+        regions = payload.regions
+        held = self._on_device[place].nbytes if place in self._on_device else 0
+        sizes = {row: round_up(regions[row].nbytes, _DEVICE_ALIGNMENT) for row in rows}
+        if sum(sizes.values()) > held:
+            sizes = _fitting(sizes, held + max(0, spare_memory.spare_on_device(place)))
+        if sum(sizes.values()) > held:
+            self._on_device.pop(place, None)
+            framework = payload.captured.frameworks[rows[0]]
+            # What CuPy's pool has once held, PyTorch could not use after the Checkpointer is closed.
+            allocator = TORCH if framework is TORCH else TENSOR
+            stream = payload.streams.first(place, framework.name)
+            self._on_device[place] = allocator.allocate(place, (sum(sizes.values()),), UINT8, None, stream)
+            payload.marks += payload.streams.marks([(place, framework.name)])
+        copies, offset = {}, 0
+        for row, size in sizes.items():
+            buffer, source = self._on_device[place], regions[row]
+            copies[row] = Region(place, buffer.address + offset, source.shape, None, source.dtype, buffer)
+            offset += size
+        return copies
+
+    def _assign_on_host(
+        self, payload: CapturedPayload, files: Sequence[Sequence[int]], rows: list[int]
+    ) -> dict[int, Region]:
+        """Each file's tensors lie as they will in the file, so direct I/O writes them from here."""
+        regions = payload.regions
+        held = 0 if self._on_host is None else self._on_host.block.nbytes
+        sizes = {row: regions[row].nbytes for row in rows}
+        padding = len(files) * PAGE
+        if self._mode == "auto" and sum(sizes.values()) + padding > held:
+            sizes = _fitting(sizes, held + spare_memory.spare_on_host() - padding)
+        offsets, end = {}, 0
+        for file in files:
+            own = [row for row in file if row in sizes]
+            end = round_up(end, PAGE)
+            for position in widest_first([payload.entries[row] for row in own]):
+                offsets[own[position]] = end
+                end += sizes[own[position]]
+        if not offsets:
+            return {}
+        if self._on_host is None or end > held:
+            self._on_host = None  # so that two are never held
+            self._on_host = _HostMemory(round_up(end, HUGE_PAGE))
+        memory, place = self._on_host, CPU
+        if devices := {regions[row].place for row in offsets if not regions[row].place.is_host}:
+            with suppress(DeviceError):  # memory that cannot be pinned is filled through staging
+                for device in devices:
+                    memory.block.pin(backend_of(device), device.index)
+                place = PINNED
+        return {
+            row: Region(place, memory.block.address + offset, regions[row].shape, None, regions[row].dtype, memory)
+            for row, offset in offsets.items()
+        }
+
+
+def _fitting(sizes: dict[int, int], room: float) -> dict[int, int]:
+    chosen = {}
+    for row, size in sizes.items():
+        if size <= room:
+            chosen[row] = size
+            room -= size
+    return chosen
+
+
+def take_snapshot(
+    job: Job[Any],
+    payload: CapturedPayload,
+    copies: Mapping[int, Region],
+    producers: Mapping[Place, Sequence[Any]],
+    fenced: Callable[[], object],
+) -> Steps[None]:
+    """Ends when the copies are made. `fenced` is called sooner: once work on the `producers` cannot overtake them."""
+    if not copies:
+        fenced()
+        return
+    pairs: list[Pair] = [(copy, payload.regions[row]) for row, copy in copies.items()]
+    with Job[None](f"the snapshot for {job.label}") as copying:  # a job of its own, so that its bytes are no progress
+        copying.total_bytes = sum(copy.nbytes for copy in copies.values())
+        route = Route(copying, payload.marks, snapshot=True)
+
+        def all_queued() -> None:
+            fence(route, producers)
+            fenced()
+
+        copying.start(copy_regions(route, pairs, all_queued))
+    yield from job.follow(copying)
+
+
+def fence(route: Route, producers: Mapping[Place, Sequence[Any]]) -> None:
+    """Hold what is queued from now on behind the copies that read each device."""
+    marks = list(route.last_marks.values())
+    for place, streams in producers.items():
+        for stream in streams:
+            order_after(place, stream, [mark for mark in marks if mark.place is place])
