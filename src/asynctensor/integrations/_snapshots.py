@@ -1,0 +1,147 @@
+"""Host copies of arrays, in memory that is used again once nothing refers to the copies."""
+
+import os
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from asynctensor._devices.context import current_streams, order_after
+from asynctensor._devices.memory import array_at
+from asynctensor._devices.pinned import HostBlock
+from asynctensor._devices.place import CPU, PINNED, Place
+from asynctensor._devices.registry import backend_of
+from asynctensor._engine import order
+from asynctensor._engine.caller import CallerStreams, track
+from asynctensor._engine.copy_plan import Pair, copy_regions
+from asynctensor._engine.pipeline import Route
+from asynctensor._engine.region import Region
+from asynctensor._interop.capture import Captured
+from asynctensor._interop.frameworks import TORCH
+from asynctensor._runtime.job import Job
+from asynctensor._runtime.settings import PAGE, round_up
+from asynctensor._runtime.steps import Steps
+from asynctensor._runtime.transfer import Transfer
+from asynctensor._trees.walk import Flat
+from asynctensor.layout._dtypes import UINT8
+
+_ALIGNMENT = 64  # a cache line, and what PyTorch gives its own tensors
+
+
+class _Shelf:
+    """The blocks that no snapshot is using. Finalizers call it on any thread, so it takes no lock."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._blocks: list[HostBlock] = []
+        self.process = os.getpid()
+
+    def take(self, nbytes: int) -> HostBlock:
+        with suppress(IndexError):
+            while (block := self._blocks.pop()).nbytes < nbytes:
+                block.free()
+            return block
+        return HostBlock(round_up(max(nbytes, 1), PAGE), internal=True)
+
+    def give_back(self, block: HostBlock) -> None:
+        self._blocks.append(block)
+        self._trim()
+
+    def close(self) -> None:
+        self._room = 0
+        self._trim()
+
+    def _trim(self) -> None:
+        with suppress(IndexError):
+            while len(self._blocks) > self._room and self.process == os.getpid():  # a forked child has no mapping
+                self._blocks.pop(0).free()
+
+
+class _Lease:
+    """Every copy in a block holds this, and so does the job that fills them."""
+
+    def __init__(self, shelf: _Shelf, nbytes: int) -> None:
+        self.block = shelf.take(nbytes)
+        weakref.finalize(self, shelf.give_back, self.block).atexit = False
+
+
+class Snapshots:
+    """Keeps the memory of up to `kept` snapshots for later ones. A snapshot that is still in use is never touched."""
+
+    def __init__(self, kept: int) -> None:
+        self._kept = kept
+        self._shelf: _Shelf | None = None
+
+    def take(self, names: list[str], arrays: list[Any]) -> tuple[list[Any], Transfer[None]]:
+        """Gives contiguous copies (PyTorch's for its tensors, else NumPy's), and the transfer that fills them.
+
+        The arrays may change once this returns: those on the host have been copied, and the caller's
+        streams wait for the copies of the others.
+        """
+        streams = CallerStreams()
+        source = Captured(Flat(None, names, arrays), streams)
+        regions = [region if region.resolve is None else region.resolve() for region in source.regions]
+        devices = [place for place in source.places if not place.is_host]
+        pairs = self._allocate(regions, devices)
+        copies = [
+            _as_torch(copy, array) if framework is TORCH else copy.array()
+            for array, framework, region in zip(arrays, source.frameworks, regions, strict=True)
+            for copy in [pairs[region.identity()][0]]
+        ]
+        with Job[None]("the snapshot") as job:
+            job.total_bytes = sum(region.nbytes for _, region in pairs.values())
+            route = Route(job, streams.marks(), snapshot=True)
+            track(job, devices or [CPU])
+            order.claim(job, reads=regions)
+            job.start(_fill(route, list(pairs.values()), devices))
+        filling = Transfer(job)
+        filling._result_on_stream()
+        return copies, filling
+
+    def release(self) -> None:
+        """Free the idle memory now, and that of snapshots in use when they are let go."""
+        shelf, self._shelf = self._shelf, None
+        if shelf is not None:
+            shelf.close()
+
+    def _allocate(self, regions: Iterable[Region], devices: list[Place]) -> dict[object, Pair]:
+        """By identity, so that tied arrays share a copy."""
+        if self._shelf is None or self._shelf.process != os.getpid():
+            self._shelf = _Shelf(self._kept)
+            weakref.finalize(self, self._shelf.close).atexit = False
+        distinct = {region.identity(): region for region in regions}
+        lease = _Lease(self._shelf, sum(round_up(region.nbytes, _ALIGNMENT) for region in distinct.values()))
+        for place in devices:
+            lease.block.pin(backend_of(place), place.index)
+        pairs: dict[object, Pair] = {}
+        address = lease.block.address
+        for identity, region in distinct.items():
+            pairs[identity] = (
+                Region(PINNED if devices else CPU, address, region.shape, None, region.dtype, lease),
+                region,
+            )
+            address += round_up(region.nbytes, _ALIGNMENT)
+        return pairs
+
+
+def _as_torch(copy: Region, like: Any) -> Any:
+    """With a storage of its own: `torch.save` and shared memory take a tensor's whole storage."""
+    if not copy.nbytes:
+        return torch.empty(copy.shape, dtype=like.dtype, device="cpu")
+    flat = torch.from_numpy(array_at(copy.address, (copy.nbytes,), None, UINT8.numpy, copy.owner))
+    return flat.view(like.dtype).view(copy.shape)
+
+
+def _fill(route: Route, pairs: list[Pair], devices: list[Place]) -> Steps[None]:
+    all_queued = partial(route.job.handover.set, partial(_hold_streams, route, devices))
+    yield from copy_regions(route, pairs, all_queued if devices else None)
+
+
+def _hold_streams(route: Route, devices: list[Place], _stream: object) -> None:
+    """On the caller's thread, while the devices are still copying."""
+    for place in devices:
+        for stream in current_streams(place):
+            order_after(place, stream, list(route.last_marks.values()))

@@ -1,0 +1,7 @@
+"""Storage and staging for ``torch.distributed.checkpoint``: ``dcp.save``, ``dcp.async_save`` and ``dcp.load``."""
+
+from asynctensor.integrations.dcp._reader import Reader
+from asynctensor.integrations.dcp._stager import Stager
+from asynctensor.integrations.dcp._writer import Writer
+
+__all__ = ["Reader", "Stager", "Writer"]

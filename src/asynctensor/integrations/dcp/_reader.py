@@ -1,0 +1,112 @@
+"""`Reader`: it turns a planner's read items into boxes of stored tensors, and hands the results back."""
+
+import dataclasses
+import io
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.storage import StorageReader
+
+from asynctensor._errors import FormatError, MismatchError
+from asynctensor.integrations.dcp._boxes import Box, read_boxes
+from asynctensor.integrations.dcp._folder import Folder, can_name_a_folder
+from asynctensor.integrations.dcp._metadata import key_of, to_metadata
+
+
+class _Request(NamedTuple):
+    item: Any
+    box: Box
+    tensor: Any  # the planner's; None for bytes
+
+
+class Reader(StorageReader):  # type: ignore[misc]
+    """The ``storage_reader`` of ``dcp.load``, for what a ``Writer`` wrote, with any number of ranks and any sharding.
+
+    All that is read is compared with its checksums, unless ``verify`` is false.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, verify: bool = True, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        self._folder = Folder(path, storage_options)
+        self._verify = verify
+        self._storage_options = storage_options
+        self._metadata: Any = None
+
+    @property
+    def checkpoint_id(self) -> str:
+        return self._folder.name
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return can_name_a_folder(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            self._folder = Folder(checkpoint_id, self._storage_options)
+
+    def read_metadata(self) -> Any:
+        # With a `kwargs` parameter, DCP would answer a failure by asking for metadata per rank, which no Writer makes.
+        return to_metadata(self._folder.read(), self._folder.name)
+
+    def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._metadata = metadata
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return dataclasses.replace(plan, storage_data=self._metadata.storage_meta.save_id)
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        if len({plan.storage_data for plan in plans} - {None}) > 1:  # a planner that makes new plans drops the ids
+            raise FormatError(
+                f"the ranks found different checkpoints at {self._folder.name}: it was replaced while they read it, "
+                "or they were given different folders"
+            )
+        return plans
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        for requests in _in_rounds([self._request(item, planner) for item in plan.items]):
+            results = read_boxes(self._folder.location, [request.box for request in requests], verify=self._verify)
+            for (item, box, tensor), result in zip(requests, results, strict=True):
+                if tensor is None:
+                    planner.load_bytes(item, io.BytesIO(result))
+                    continue
+                if box.out is not tensor:
+                    tensor.copy_(box.out)
+                planner.commit_tensor(item, tensor)
+        done = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    def _request(self, item: Any, planner: Any) -> _Request:
+        name, is_bytes = item.storage_index.fqn, item.type == LoadItemType.BYTE_IO
+        offsets = None if is_bytes else item.storage_index.offset or [0] * len(item.lengths)
+        stored = self._metadata.storage_data.get(key_of(name, offsets))
+        if stored is None:
+            wanted = "a value that is not a tensor" if is_bytes else f"a tensor with a chunk at {list(offsets or ())}"
+            raise MismatchError(f"{name!r} is to be loaded as {wanted}, which it is not in {self._folder.name}", [name])
+        if is_bytes:
+            return _Request(item, Box(stored), None)
+        tensor = out = planner.resolve_tensor(item).detach()
+        dtype = self._metadata.state_dict_metadata[name].properties.dtype
+        if not torch.can_cast(dtype, tensor.dtype):
+            raise MismatchError(f"{name!r} is {dtype} in {self._folder.name}, which its {tensor.dtype} cannot hold")
+        engine_casts = dtype == tensor.dtype or (dtype.is_floating_point and tensor.is_floating_point())
+        if not engine_casts or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            out = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+        return _Request(item, Box(stored, tuple(item.storage_offsets), tuple(item.lengths), out), tensor)
+
+
+def _in_rounds(requests: list[_Request]) -> list[list[_Request]]:
+    """Usually one. Requests for the same memory (tied weights, or a planner's scratch) go one after another."""
+    rounds: defaultdict[int, list[_Request]] = defaultdict(list)
+    uses: Counter[int] = Counter()
+    for request in requests:
+        out = request.box.out
+        address = id(request) if out is None or not out.numel() else out.data_ptr()
+        rounds[uses[address]].append(request)
+        uses[address] += 1
+    return list(rounds.values())
