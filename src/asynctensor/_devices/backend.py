@@ -7,9 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+import numpy.typing as npt
+
 from asynctensor._errors import AsyncTensorError, DeviceError
 
 Direction: TypeAlias = Literal["upload", "download", "local"]
+RowNumbers: TypeAlias = npt.NDArray[np.intp]
+
+ROWS_PER_CALL = 16384  # of `copy_many`, whose rows are Python objects
 
 
 class StridedMemory(NamedTuple):
@@ -94,6 +100,29 @@ class Backend(ABC):
         for dst, src, nbytes in rows:
             self.copy(device, stream, dst, src, nbytes, direction)
         return None
+
+    def gather_rows(self, device: int, stream: Any, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> object:
+        """Within the device, ``dst[i] = src[rows[i]]``. ``rows`` is on the host, and is not empty.
+
+        It stays unchanged, and what this returns is kept alive, until the copies have ended.
+        """
+        return self._copy_rows(device, stream, dst, np.arange(len(rows)), src, rows, row_bytes)
+
+    def scatter_rows(self, device: int, stream: Any, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> object:
+        """As ``gather_rows``, but ``dst[rows[i]] = src[i]``. No row is named twice."""
+        return self._copy_rows(device, stream, dst, rows, src, np.arange(len(rows)), row_bytes)
+
+    def _copy_rows(
+        self, device: int, stream: Any, dst: int, dst_rows: RowNumbers, src: int, src_rows: RowNumbers, row_bytes: int
+    ) -> list[object]:
+        kept = []
+        for start in range(0, len(dst_rows), ROWS_PER_CALL):
+            targets, sources = (each[start : start + ROWS_PER_CALL].tolist() for each in (dst_rows, src_rows))
+            rows = [
+                (dst + a * row_bytes, src + b * row_bytes, row_bytes) for a, b in zip(targets, sources, strict=True)
+            ]
+            kept.append(self.copy_many(device, stream, rows, "local"))
+        return kept
 
     def can_copy_strided(self, dst_dtype: str, src_dtype: str) -> bool:
         """Whether ``copy_strided`` takes these dtypes. If they differ, it casts."""

@@ -1,5 +1,6 @@
 """The `cuda` backend, on CuPy. A stream is a CuPy or PyTorch stream, a raw handle, or has `__cuda_stream__`."""
 
+import math
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from asynctensor._devices import cuda_kernels
-from asynctensor._devices.backend import Backend, Direction, StridedMemory
+from asynctensor._devices.backend import Backend, Direction, RowNumbers, StridedMemory
 from asynctensor._devices.memory import array_at
 from asynctensor._devices.pinned import PinnedMemory
 from asynctensor._errors import DeviceError, PlaceError
@@ -23,6 +24,8 @@ _PEER_ACCESS_ALREADY_ENABLED = 704
 _FEWEST_ROWS_FOR_A_KERNEL = 8
 _LARGEST_HOST_ROW_FOR_A_KERNEL = 256 * KIB  # above it, the copy engine is quicker and leaves the cores free
 _BYTES_PER_BLOCK = MIB
+_THREADS_PER_BLOCK = 256
+_MOST_BLOCKS = 65535  # enough to fill any GPU; each thread loops over the rest
 _INSTALL = "install the extra that matches the driver's CUDA version: asynctensor[cuda13] or asynctensor[cuda12]"
 
 
@@ -152,8 +155,29 @@ class CudaBackend(Backend):
         table = PinnedMemory(blocks.nbytes, self, device)  # the kernel reads it in place
         array_at(table.address, blocks.shape, None, blocks.dtype)[...] = blocks
         with self._on(device), self._cupy_stream(stream):
-            cuda_kernels.copy_rows()((len(blocks),), (256,), (np.uint64(table.address),))
+            cuda_kernels.copy_rows()((len(blocks),), (_THREADS_PER_BLOCK,), (np.uint64(table.address),))
         return table
+
+    def gather_rows(self, device: int, stream: Any, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> object:
+        return self._move_rows(device, stream, dst, src, rows, row_bytes, scatter=False)
+
+    def scatter_rows(self, device: int, stream: Any, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> object:
+        return self._move_rows(device, stream, dst, src, rows, row_bytes, scatter=True)
+
+    def _move_rows(
+        self, device: int, stream: Any, dst: int, src: int, rows: RowNumbers, row_bytes: int, *, scatter: bool
+    ) -> object:
+        word = math.gcd(dst, src, row_bytes, max(cuda_kernels.WORDS))
+        words = len(rows) * row_bytes // word
+        blocks = min(-(-words // _THREADS_PER_BLOCK), _MOST_BLOCKS)
+        pinned = PinnedMemory(rows.nbytes, self, device)  # a copy from pageable memory would block this thread
+        array_at(pinned.address, rows.shape, None, rows.dtype)[...] = rows
+        with self._on(device), self._cupy_stream(stream):
+            kernel, numbers = cuda_kernels.move_rows(word), self._cupy.cuda.alloc(rows.nbytes)
+            self.copy(device, stream, numbers.ptr, pinned.address, rows.nbytes, "upload")
+            arguments = map(np.uint64, (dst, src, numbers.ptr, words, row_bytes // word))
+            kernel((blocks,), (_THREADS_PER_BLOCK,), (*arguments, np.int32(scatter)))
+        return pinned, numbers
 
     def can_copy_strided(self, dst_dtype: str, src_dtype: str) -> bool:
         return dst_dtype in DTYPES if dst_dtype == src_dtype else (dst_dtype, src_dtype) in cuda_kernels.CASTS

@@ -19,6 +19,18 @@ extern "C" __global__ void copy_rows(const unsigned long long* table) {
   for (size_t i = 16 * wide + threadIdx.x; i < n; i += blockDim.x) dst[i] = src[i];
 }"""
 
+# A thread for each word, so that neighbours share a row and their loads merge. Rows may be of any width.
+MOVE_ROWS = r"""
+typedef unsigned long long u64;
+extern "C" __global__ void move_rows(WORD* dst, const WORD* src, const u64* rows, u64 words, u64 width, int scatter) {
+  for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < words; i += (u64)gridDim.x * blockDim.x) {
+    u64 row = i / width, in_table = rows[row] * width + (i - row * width);
+    if (scatter) dst[in_table] = src[i];
+    else dst[i] = src[in_table];
+  }
+}"""
+WORDS = {16: "uint4", 8: "uint2", 4: "unsigned int", 2: "unsigned short", 1: "unsigned char"}
+
 # By (destination, source). bfloat16 is converted on its bits, rounding to even as the host does; None
 # leaves it to CuPy. Other pairs would round twice there, so they are cast on the host.
 CASTS = {
@@ -39,6 +51,14 @@ def copy_rows() -> Any:
     import cupy
 
     return cupy.RawKernel(COPY_ROWS, "copy_rows")
+
+
+@cache
+def move_rows(word_bytes: int) -> Any:
+    """Gathers or scatters rows whose addresses and size are multiples of `word_bytes`."""
+    import cupy
+
+    return cupy.RawKernel(MOVE_ROWS.replace("WORD", WORDS[word_bytes]), "move_rows")
 
 
 def split_rows(rows: npt.NDArray[np.uint64], largest: int) -> npt.NDArray[np.uint64]:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from asynctensor._devices.backend import Backend, Direction, StridedMemory
+from asynctensor._devices.backend import Backend, Direction, RowNumbers, StridedMemory
 from asynctensor._devices.memory import address_of, array_at, copy_bytes
 from asynctensor._errors import DeviceError
 from asynctensor._runtime.fork import after_fork
@@ -158,6 +158,31 @@ class SimBackend(Backend):
     def copy_many(self, device: int, stream: Any, rows: Sequence[tuple[int, int, int]], direction: Direction) -> None:
         nbytes = sum(row[2] for row in rows)
         self._queue(device, stream, direction, nbytes, partial(self._move, device, rows, direction))
+
+    def gather_rows(self, device: int, stream: Any, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> None:
+        def move() -> None:
+            packed, table = self._rows(device, dst, src, rows, row_bytes)
+            table.take(rows, out=packed, mode="clip")
+
+        self._queue(device, stream, "local", len(rows) * row_bytes, move)
+
+    def scatter_rows(self, device: int, stream: Any, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> None:
+        def move() -> None:
+            packed, table = self._rows(device, src, dst, rows, row_bytes)
+            if not np.diff(np.sort(rows)).all():
+                raise RuntimeError("a scatter named a row twice, which is a race on a real device")
+            table[rows] = packed
+
+        self._queue(device, stream, "local", len(rows) * row_bytes, move)
+
+    def _rows(self, device: int, packed: int, table: int, rows: RowNumbers, row_bytes: int) -> list[Any]:
+        """Both sides of a gather or a scatter, with a row to an element."""
+        if rows.min() < 0:
+            raise RuntimeError(f"row {rows.min()} lies before its table")
+        return [
+            array_at(self._reach(device, address, count * row_bytes), (count,), None, np.dtype(f"V{row_bytes}"))
+            for address, count in ((packed, len(rows)), (table, int(rows.max()) + 1))
+        ]
 
     def can_copy_strided(self, dst_dtype: str, src_dtype: str) -> bool:
         return dst_dtype == src_dtype or {dst_dtype, src_dtype} <= {"float16", "bfloat16", "float32"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from asynctensor._devices.backend import Direction, StridedMemory, device_errors
+from asynctensor._devices.backend import ROWS_PER_CALL, Direction, RowNumbers, StridedMemory, device_errors
 from asynctensor._devices.context import Channel, Mark, mark, order_after
 from asynctensor._devices.place import Place
 from asynctensor._engine.pipeline import Route
@@ -12,8 +12,6 @@ from asynctensor._runtime import tracing
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.steps import Steps, submit
 from asynctensor._stores.base import Halted
-
-_ROWS_PER_CALL = 16384
 
 
 class Batch:
@@ -47,6 +45,12 @@ class Batch:
         arguments = (self._device, self._stream, sides[0], sides[1], dst.shape, self._direction)
         self._others.append(lambda: self._backend.copy_strided(*arguments))
 
+    def indexed(self, dst: int, src: int, rows: RowNumbers, row_bytes: int, *, scatter: bool) -> None:
+        """Within the device: gather `rows` of `src`, or scatter to `rows` of `dst`, which are then distinct."""
+        self._nbytes += len(rows) * row_bytes
+        move = self._backend.scatter_rows if scatter else self._backend.gather_rows
+        self._others.append(lambda: self._kept.append(move(self._device, self._stream, dst, src, rows, row_bytes)))
+
     def runs(self, dst: Region, src: Region) -> None:
         """For any strides and any backend: a flat copy of each run of bytes that both sides have."""
         self._nbytes += src.nbytes
@@ -57,8 +61,8 @@ class Batch:
         while shape and dst_strides[-1] == src_strides[-1] == run:
             run, shape, dst_strides, src_strides = run * shape[-1], shape[:-1], dst_strides[:-1], src_strides[:-1]
         count = dst.nbytes // run
-        for start in range(0, count, _ROWS_PER_CALL):
-            stop = min(count, start + _ROWS_PER_CALL)
+        for start in range(0, count, ROWS_PER_CALL):
+            stop = min(count, start + ROWS_PER_CALL)
             targets = offsets_of(shape, dst_strides, start, stop).tolist()
             sources = offsets_of(shape, src_strides, start, stop).tolist()
             self._queue_rows([(dst.address + a, src.address + b, run) for a, b in zip(targets, sources, strict=True)])
