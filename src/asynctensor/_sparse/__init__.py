@@ -1,0 +1,1 @@
+"""`MapTensor`: a table of rows under arbitrary integer keys."""

@@ -1,0 +1,117 @@
+"""Hand an export to the caller, whole or in slices, so that no change is lost if it does not arrive."""
+
+from functools import partial
+from typing import Any, Self, final
+
+from asynctensor._engine.pipeline import Route
+from asynctensor._runtime.job import Job
+from asynctensor._runtime.steps import Steps
+from asynctensor._runtime.transfer import Transfer
+from asynctensor._sparse.calls import Calls
+from asynctensor._sparse.export import ExportData, Snapshot
+from asynctensor._sparse.index import Keys
+from asynctensor._sparse.table import Table
+
+
+class WholeExport(Job[ExportData]):
+    """It resets the statuses itself, as the next call must see that.
+
+    A task can be cancelled after that and before it wakes with the data. So a cancellation that comes
+    before the data is collected marks those keys again.
+    """
+
+    def __init__(self, table: Table, calls: Calls) -> None:
+        super().__init__("MapTensor.export")
+        self._table: Table | None = table  # until it is settled whether the data arrived
+        self._calls = calls
+        self._reset_keys: list[Keys] = []
+
+    def run(self, table: Table, incremental: bool, route: Route) -> Steps[ExportData]:
+        reset_keys, snapshot = self._reset_keys, Snapshot(table, incremental)
+        data = yield from snapshot.read(route, 0, snapshot.length)
+        table.mark_exported((yield from snapshot.end_period(route)))
+        reset_keys.append(snapshot.changed_keys)
+        return data
+
+    def cancel(self) -> bool:
+        was_running = super().cancel()
+        table, self._table = self._table, None
+        if table is not None and (was_running or self._reset_keys):
+            self._calls.start(Job("MapTensor.export's undoing"), partial(_undo, table, self._reset_keys))
+        return was_running
+
+    def collect(self) -> ExportData:
+        self._table, self._reset_keys = None, []
+        return super().collect()
+
+
+def _undo(table: Table, reset_keys: list[Keys], route: Route) -> Steps[None]:
+    while reset_keys:
+        yield from table.mark_unexported(reset_keys.pop())
+
+
+@final
+class Slices:
+    """Gives ``(data, last)`` to ``async for`` or ``for``. The statuses are reset when the loop runs to its end."""
+
+    def __init__(self, table: Table, calls: Calls, incremental: bool, rows: int) -> None:
+        self._table, self._calls, self._rows = table, calls, rows
+        # Only this holds the snapshot, so dropping this stops the table from setting rows aside.
+        self._opening: Transfer[tuple[Snapshot, int]] | None = calls.start(
+            Job("MapTensor.export_slices"), partial(_open, table, incremental)
+        )
+        self._start: int | None = 0  # None after the last slice
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[ExportData, bool]:
+        if self._opening is not None:
+            snapshot, period = await self._opening.shielded()
+            if self._start is not None:
+                return self._delivered(snapshot, await self._read(snapshot, self._start))
+            await self._finish(period)
+        raise StopAsyncIteration
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[ExportData, bool]:
+        if self._opening is not None:
+            snapshot, period = self._opening.result()
+            if self._start is not None:
+                return self._delivered(snapshot, self._read(snapshot, self._start).result())
+            self._finish(period).result()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Abandon the export, and free what was set aside for it."""
+        self._opening = None
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def _read(self, snapshot: Snapshot, start: int) -> Transfer[ExportData]:
+        work = partial(snapshot.read, start=start, stop=start + self._rows)
+        return self._calls.start(Job("a slice of MapTensor.export_slices"), work)
+
+    def _delivered(self, snapshot: Snapshot, data: ExportData) -> tuple[ExportData, bool]:
+        snapshot.delivered += len(data.keys)
+        self._start = snapshot.delivered if snapshot.delivered < snapshot.length else None
+        return data, self._start is None
+
+    def _finish(self, period: int) -> Transfer[Any]:
+        self.close()
+        return self._calls.start(Job("the end of MapTensor.export_slices"), partial(_finish, self._table, period))
+
+
+def _open(table: Table, incremental: bool, route: Route) -> Steps[tuple[Snapshot, int]]:
+    snapshot = Snapshot(table, incremental)
+    period = yield from snapshot.end_period(route)
+    table.readers.add(snapshot)
+    return snapshot, period
+
+
+def _finish(table: Table, period: int, route: Route) -> Steps[None]:
+    yield from ()
+    table.mark_exported(period)

@@ -1,0 +1,86 @@
+"""What a table is made with, checked."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from asynctensor._engine.region import Shape
+from asynctensor.layout._dims import checked_shape
+from asynctensor.layout._dtypes import DType, as_dtype
+
+INITIALIZERS = ("zeros", "ones", "normal", "uniform")
+
+
+@dataclass(frozen=True)
+class Options:
+    key_dtype: DType
+    value_dtype: DType
+    value_shape: Shape
+    default_value: Any
+    permit_filter_value: int
+    evict_filter_value: int | None
+    refresh_on_read: bool
+    seed: int
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.value_shape) * self.value_dtype.itemsize
+
+
+def checked_options(
+    key_dtype: Any,
+    value_dtype: Any,
+    value_shape: Any,
+    default_value: Any,
+    permit_filter_value: Any,
+    evict_filter_value: Any,
+    refresh_on_read: Any,
+    seed: Any,
+) -> Options:
+    keys, values = as_dtype(key_dtype), as_dtype(value_dtype)
+    if keys.name not in ("int32", "int64"):
+        raise ValueError(f"key_dtype is {keys.name}; it must be int32 or int64")
+    if values.kind == "V":
+        raise ValueError(f"value_dtype is {values.name}; it must be a type of numbers that NumPy can hold, or bool")
+    return Options(
+        keys,
+        values,
+        checked_shape(value_shape),
+        _checked_default(default_value, values),
+        max(1, whole_number("permit_filter_value", permit_filter_value, 0)),
+        None if evict_filter_value is None else whole_number("evict_filter_value", evict_filter_value, 0),
+        bool(refresh_on_read),
+        whole_number("seed", seed),
+    )
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r:.80}; it must be a whole number")
+    if least is not None and value < least:
+        raise ValueError(f"{name} is {value}; it must be at least {least}")
+    return operator.index(value)
+
+
+def _checked_default(value: Any, dtype: DType) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    problem = f"default_value is {value!r:.80}; it must be a number, or one of {', '.join(map(repr, INITIALIZERS))}"
+    if isinstance(value, str):
+        if value not in INITIALIZERS:
+            raise ValueError(problem)
+        return value
+    if not isinstance(value, int | float | complex):
+        raise TypeError(problem)
+    if isinstance(value, complex):
+        fits = dtype.kind == "c"
+    elif dtype.kind in "fc":
+        fits = isinstance(value, float) or value.bit_length() < 1024
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+        fits = low <= value <= high and value == int(value)
+    if not fits:
+        raise ValueError(f"default_value is {value!r:.80}, which {dtype.name} cannot hold")
+    return value

@@ -1,0 +1,174 @@
+"""A table as a leaf of files, streams and checkpoints."""
+
+import io
+import re
+
+import numpy as np
+import pytest
+
+import asynctensor as at
+from asynctensor._trees.objects import KEPT
+from tests.sparse.tools import contents, delta, ids, rows_of, table
+
+pytestmark = pytest.mark.anyio
+
+
+def as_previous(state):
+    return {name: KEPT if isinstance(value, np.ndarray) else value for name, value in state.items()}
+
+
+def next_state(m, state):
+    """What a checkpointer would hold after one more save."""
+    new = m._stored_state(as_previous(state)).result()
+    return {name: state[name] if value is KEPT else value for name, value in new.items()}
+
+
+def revived(state):
+    return at.MapTensor._from_stored_state(state, "cpu")
+
+
+async def test_counters_stamps_clock_and_statuses_survive(place, tmp_path):
+    m = table(place, permit_filter_value=2, evict_filter_value=1, default_value="normal", seed=2**70)
+    m.get([1, 1, 2, 2, 3, 3, 4])
+    m.export()
+    m.put(ids(2), rows_of([2]))
+    m.erase([3])
+    saved = at.save({"step": 5, "tables": [m]}, tmp_path / "state")
+    m.put(ids(1), rows_of([9]))  # after the save, so not in it
+    await saved
+    (loaded,) = (await at.load(tmp_path / "state", place))["tables"]
+    assert (loaded.place, (await loaded.statuses()).tolist()) == (place, [0, 1])
+    assert (await loaded.get([4], place="cpu")).tolist() == (await m.get([4], place="cpu")).tolist() != [[0, 0]]
+    loaded.put(ids(), rows_of([]))
+    assert delta(loaded) == {1: 2, 2: 1, 3: 2, 4: 1}
+
+
+@pytest.mark.parametrize(("dtype", "default"), [("complex64", 1 + 2j), ("float32", -np.inf), ("uint64", 2**64 - 1)])
+async def test_an_empty_table_goes_through_a_stream_with_its_default(dtype, default):
+    stream = io.BytesIO()
+    await at.send(stream, at.MapTensor("int32", dtype, (), default_value=default))
+    stream.seek(0)
+    assert (await (await at.receive(stream)).get([1])).tolist() == [default]
+
+
+def test_a_delta_is_from_whichever_state_is_given():
+    m = table(keys=range(100))
+    base = m._stored_state().result()
+    m.put(ids(1), rows_of([-1]))
+    next_state(m, base)  # as if its checkpoint had failed
+    m.export()
+    m.erase([2])
+    m._stored_state()
+    state = next_state(m, base)
+    assert state["1/live/positions"].tolist() == [1, 2]
+    assert (contents(revived(state)), delta(revived(state))) == (contents(m), delta(m))
+
+
+def test_a_state_from_elsewhere_gets_a_new_base_but_a_tables_own_origin_does_not():
+    m = table(keys=range(100))
+    base = m._stored_state().result()
+    resumed = revived(base)
+    for each, key in ((m, 1), (resumed, 2)):
+        each.put(ids(key), rows_of([-1]))
+    for state, parts in ((base, 2), (next_state(m, base), 1), (next_state(revived(base), base), 1)):
+        new = next_state(resumed, state)
+        assert (new["parts"], contents(revived(new))) == (parts, contents(resumed))
+
+
+def test_a_chain_ends_when_it_is_long_or_as_large_as_the_table():
+    m = table(keys=range(100))
+    state, lengths = m._stored_state().result(), []
+    for count in [0, *[1] * 18, 60, 60]:
+        m.put(np.arange(count), rows_of(range(count), len(lengths)))
+        state = next_state(m, state)
+        lengths.append(state["parts"])
+        assert contents(revived(state)) == contents(m)
+    assert lengths == [*range(1, 18), 1, 2, 3, 1]
+
+
+def size_of(folder):
+    return sum({file.stat().st_ino: file.stat().st_size for file in folder.rglob("*") if file.is_file()}.values())
+
+
+async def test_an_incremental_checkpoint_writes_little_and_leaves_the_users_deltas_alone(tmp_path):
+    m = table(keys=range(100_000))
+    async with at.Checkpointer(tmp_path, incremental=True) as checkpointer:
+        await (await checkpointer.save(0, {"table": m}))
+        full = size_of(tmp_path)
+        assert len(delta(m)) == 100_000
+        changed = np.arange(0, 100_000, 100)
+        m.put(changed, rows_of(changed, 1))
+        await (await checkpointer.save(1, {"table": m}))
+        assert size_of(tmp_path) - full < 0.03 * full
+        assert contents((await checkpointer.restore())[1]["table"]) == contents(m)
+    assert list(delta(m)) == changed.tolist()
+
+
+async def test_retention_never_breaks_a_chain(tmp_path):
+    m, expected = table(keys=range(100)), {}
+    async with at.Checkpointer(tmp_path, keep=2, keep_every=7, incremental=True) as checkpointer:
+        for step in range(22):
+            m.put(ids(step + 100), rows_of([step]))
+            m.erase([step])
+            await checkpointer.save(step, {"table": m})
+            expected[step] = contents(m)
+        await checkpointer.wait()
+        assert checkpointer.steps() == [0, 7, 14, 20, 21]
+        for step in checkpointer.steps():
+            assert contents((await checkpointer.restore(step))[1]["table"]) == expected[step]
+            assert contents((await at.load(checkpointer.path(step)))["table"]) == expected[step]
+
+
+async def test_a_restore_leaves_a_host_table_on_the_host(device, tmp_path):
+    async with at.Checkpointer(tmp_path) as checkpointer:
+        await (await checkpointer.save(0, [table(keys=[1]), table(device, [1])]))
+        _, tables = await checkpointer.restore(place=device)
+    assert [each.place for each in tables] == ["cpu", device]
+
+
+@pytest.fixture(scope="module")
+def good_state():
+    m = table(permit_filter_value=2, evict_filter_value=9)
+    m.get([*range(20), *range(20), 50])
+    base = m._stored_state().result()
+    m.get([30, 30, 31])
+    m.erase([3])
+    return next_state(m, base)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("version", 2, "version 2, and this reads 1; upgrade"),
+        ("key_dtype", "float32", "key_dtype is float32"),
+        ("value_shape", "3", "is uint8[20, 8], and not uint8[20, 12]"),
+        ("exported", 1, "period 1 is exported"),
+        ("parts", 3, "lacks '2/live/extent'"),
+        ("0/live/extent", 10**15, "from 0 to 20"),
+        ("1/live/extent", 22, "grows from 20 to 22"),
+        ("1/live/positions", ids(20, 3), "do not rise"),
+        ("1/live/keys", ids(5, 30), "free positions"),
+        ("1/live/keys", ids(0, 7), "1 of its 20 keys are repeats"),
+        ("1/erased/keys", ids(7), "both live and erased"),
+        ("1/pending/counts", ids(2), "counts run from 1 to 2"),
+        ("0/live/stamps", np.full(20, 5), "stamps run from 0 to 5"),
+    ],
+)
+def test_a_bad_state_says_what_is_wrong(good_state, name, value, words):
+    with pytest.raises(at.FormatError, match=re.escape(words)):
+        revived({**good_state, name: value})
+
+
+def test_no_damage_to_one_entry_raises_anything_but_a_format_error(good_state):
+    refused = 0
+    for name in good_state:
+        for value in (KEPT, None, -1, 2**70, 0.5, "x", b"x", ids(), ids(1, 2), np.zeros((2, 2))):
+            state = {key: each for key, each in {**good_state, name: value}.items() if each is not KEPT}
+            try:
+                m = revived(state)
+            except at.FormatError:
+                refused += 1
+            else:
+                assert len(m.export().result().keys) == len(m)
+                assert m._stored_state(as_previous(good_state)).result()["parts"] <= 3
+    assert refused > 8 * len(good_state)
