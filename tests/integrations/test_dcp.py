@@ -146,7 +146,10 @@ def test_a_failed_save_leaves_one_whole_checkpoint(tmp_path, monkeypatch, file, 
     assert cause(failure).errno == errno.ENOSPC
     committed = takes_effect and file == "json"
     assert_state(loaded(tmp_path), state_of(2 if committed else 1))
-    assert committed or sorted(os.listdir(tmp_path)) == sorted(before)
+    assert file == "json" or sorted(os.listdir(tmp_path)) == sorted(before)
+    monkeypatch.undo()
+    dcp.save(state_of(3), storage_writer=Writer(tmp_path))
+    assert len(os.listdir(tmp_path)) == 2
 
 
 def test_a_save_that_is_overtaken_fails_and_leaves_the_newer_one(tmp_path):

@@ -136,6 +136,17 @@ def test_a_device_snapshot_sits_between_earlier_and_later_work_of_the_stream(sim
     assert_same(on_device, after)
 
 
+def test_memory_that_cannot_be_pinned_still_takes_a_snapshot(sim, monkeypatch):
+    class Unpinnable(_snapshots.HostBlock):
+        def pin(self, backend, device):
+            raise at.DeviceError("too much is pinned")
+
+    monkeypatch.setattr(_snapshots, "HostBlock", Unpinnable)
+    copies, filling = _snapshots.Snapshots(kept=1).take(["w"], [at.tensor_copy(pattern(MIB), "sim:0").result()])
+    filling.result()
+    assert_same(copies[0], pattern(MIB))
+
+
 def test_a_failed_device_fails_the_snapshot(sim):
     on_device = at.tensor_copy(pattern(MIB), "sim:0").result()
     sim.fail()

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import errno
+import multiprocessing
 import os
 import pickle
 import re
@@ -228,6 +229,19 @@ def test_a_pickled_plugin_finds_what_the_original_was_writing(tmp_path, disk):
     twin = pickle.loads(pickle.dumps(plugin))
     assert (tmp_path / "a.ckpt").exists()
     assert twin.load_checkpoint(tmp_path / "a.ckpt", map_location=lambda storage, _: storage) == {"epoch": 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_finishes_its_save_before_it_exits(tmp_path):
+    plugin, state = CheckpointIO(), {"w": torch.ones(MIB)}
+    plugin.save_checkpoint(state, tmp_path / "parent.ckpt")
+    fork = multiprocessing.get_context("fork")
+    worker = fork.Process(target=plugin.save_checkpoint, args=(state, tmp_path / "child.ckpt"))
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
+    for name in ("parent.ckpt", "child.ckpt"):
+        assert torch.equal(plugin.load_checkpoint(tmp_path / name)["w"], state["w"])
 
 
 def test_common_values_come_back_as_they_were(tmp_path):

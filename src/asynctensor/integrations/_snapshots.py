@@ -2,14 +2,14 @@
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
-from asynctensor._devices.context import current_streams, order_after
+from asynctensor._devices.context import current_streams
 from asynctensor._devices.memory import array_at
 from asynctensor._devices.pinned import HostBlock
 from asynctensor._devices.place import CPU, PINNED, Place
@@ -19,12 +19,14 @@ from asynctensor._engine.caller import CallerStreams, track
 from asynctensor._engine.copy_plan import Pair, copy_regions
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.region import Region
+from asynctensor._errors import DeviceError
 from asynctensor._interop.capture import Captured
 from asynctensor._interop.frameworks import TORCH
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import PAGE, round_up
 from asynctensor._runtime.steps import Steps
 from asynctensor._runtime.transfer import Transfer
+from asynctensor._training.snapshot import fence
 from asynctensor._trees.walk import Flat
 from asynctensor.layout._dtypes import UINT8
 
@@ -96,7 +98,7 @@ class Snapshots:
             route = Route(job, streams.marks(), snapshot=True)
             track(job, devices or [CPU])
             order.claim(job, reads=regions)
-            job.start(_fill(route, list(pairs.values()), devices))
+            job.start(_fill(route, list(pairs.values()), {place: current_streams(place) for place in devices}))
         filling = Transfer(job)
         filling._result_on_stream()
         return copies, filling
@@ -114,13 +116,17 @@ class Snapshots:
             weakref.finalize(self, self._shelf.close).atexit = False
         distinct = {region.identity(): region for region in regions}
         lease = _Lease(self._shelf, sum(round_up(region.nbytes, _ALIGNMENT) for region in distinct.values()))
-        for place in devices:
-            lease.block.pin(backend_of(place), place.index)
+        host = PINNED if devices else CPU
+        try:
+            for place in devices:
+                lease.block.pin(backend_of(place), place.index)
+        except DeviceError:
+            host = CPU  # it is filled through staging, while the caller waits
         pairs: dict[object, Pair] = {}
         address = lease.block.address
         for identity, region in distinct.items():
             pairs[identity] = (
-                Region(PINNED if devices else CPU, address, region.shape, None, region.dtype, lease),
+                Region(host, address, region.shape, None, region.dtype, lease),
                 region,
             )
             address += round_up(region.nbytes, _ALIGNMENT)
@@ -135,13 +141,7 @@ def _as_torch(copy: Region, like: Any) -> Any:
     return flat.view(like.dtype).view(copy.shape)
 
 
-def _fill(route: Route, pairs: list[Pair], devices: list[Place]) -> Steps[None]:
-    all_queued = partial(route.job.handover.set, partial(_hold_streams, route, devices))
-    yield from copy_regions(route, pairs, all_queued if devices else None)
-
-
-def _hold_streams(route: Route, devices: list[Place], _stream: object) -> None:
-    """On the caller's thread, while the devices are still copying."""
-    for place in devices:
-        for stream in current_streams(place):
-            order_after(place, stream, list(route.last_marks.values()))
+def _fill(route: Route, pairs: list[Pair], producers: dict[Place, Sequence[Any]]) -> Steps[None]:
+    """The caller goes on as soon as only devices have work left, once it has held its streams behind them."""
+    all_queued = partial(route.job.handover.set, lambda _: fence(route, producers))
+    yield from copy_regions(route, pairs, all_queued if producers else None)

@@ -78,11 +78,11 @@ class Folder:
             self._check_present(files)
             replaced = self._committed_files()
             self.location.make_folder(durable=durable)
-            self.location.child(dcp_metadata.NAME).write_bytes(data, durable=durable)
         except Exception:
-            with suppress(OSError):  # the failure may have come after the metadata took its place
-                remove_files(self.location, files - self._committed_files())
+            remove_files(self.location, files)
             raise
+        # After a failure here both saves keep their files: a write that reports one may still take effect.
+        self.location.child(dcp_metadata.NAME).write_bytes(data, durable=durable)
         remove_files(self.location, (leftovers | replaced) - files)
 
     def _check_present(self, files: set[str]) -> None:

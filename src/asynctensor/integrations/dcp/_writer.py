@@ -56,9 +56,9 @@ class Writer(StorageWriter):  # type: ignore[misc]
     def __init__(
         self, path: str | os.PathLike[str], *, durable: bool = True, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        self._folder = Folder(path, storage_options)
-        self._durable = durable
         self._storage_options = storage_options
+        self._folder = self._writable(path)
+        self._durable = durable
         self._thread = _OnThisThread()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,7 +77,12 @@ class Writer(StorageWriter):  # type: ignore[misc]
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
-            self._folder = self._thread.requested = Folder(checkpoint_id, self._storage_options)
+            self._folder = self._thread.requested = self._writable(checkpoint_id)
+
+    def _writable(self, path: str | os.PathLike[str]) -> Folder:
+        folder = Folder(path, self._storage_options)
+        folder.location.check_writable()
+        return folder
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         folder, self._thread.requested = self._thread.requested or self._folder, None

@@ -7,7 +7,8 @@ from asynctensor._engine import order
 from asynctensor._engine.pipeline import Route
 from asynctensor._errors import FormatError
 from asynctensor._interop.frameworks import TORCH
-from asynctensor._io.discover import open_location
+from asynctensor._io.discover import Origin
+from asynctensor._io.load import open_catalog
 from asynctensor._io.open_files import with_file_slot
 from asynctensor._io.payload import CapturedPayload
 from asynctensor._io.save import Target
@@ -65,7 +66,7 @@ def load(file: Location) -> Any:
 
 
 def _load(job: Job[Any], file: Location, reader: TreeReader) -> Steps[tuple[Any, bool]]:
-    catalog = yield from open_location(file)
+    catalog = yield from open_catalog(job, Origin(file))
     try:
         table = catalog.table
         version = table.metadata.get(VERSION_KEY)
