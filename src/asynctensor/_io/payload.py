@@ -79,6 +79,8 @@ class CapturedPayload(Payload):
             return branch
 
         self.skeleton = replaced(None, self.skeleton)
+        if not _may_hold_objects(self.skeleton):
+            return objects
         for name, node in nodes(self.skeleton):
             if type(node) is Branch:
                 parent = None if node is self.skeleton else name
@@ -154,10 +156,18 @@ class CapturedPayload(Payload):
         self.regions += inner.regions
 
 
+def _may_hold_objects(node: Any) -> bool:
+    """Several times quicker than naming every node, and a checkpoint's caller is waiting."""
+    if type(node) is not Branch:
+        return not isinstance(node, PLAIN_TYPES)
+    return any(_may_hold_objects(child) for child in node.children if type(child) is not Slot)
+
+
 def _entries(captured: Captured, wanted: DType | None) -> Iterator[Entry]:
     for name, region, framework, lod in zip(
         captured.names, captured.regions, captured.frameworks, captured.lods, strict=True
     ):
-        dtype = after_cast(region.dtype, wanted)
+        dtype = region.dtype if wanted is None else after_cast(region.dtype, wanted)
+        nbytes = region.nbytes if dtype is region.dtype else region.size * dtype.itemsize
         origin = framework.name if region.place.is_host else framework.name + DEVICE_SUFFIX
-        yield Entry(name, dtype, region.shape, region.size * dtype.itemsize, origin, lod)
+        yield Entry(name, dtype, region.shape, nbytes, origin, lod)

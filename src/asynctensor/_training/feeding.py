@@ -22,7 +22,7 @@ from asynctensor._interop.frameworks import JAX, TORCH
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job, blocks_until
 from asynctensor._runtime.loops import current_scheduler, until_done
-from asynctensor._runtime.steps import call, submit
+from asynctensor._runtime.steps import call, first_of, spawn, submit
 from asynctensor._runtime.threads import logger, unbounded
 from asynctensor._runtime.transfer import Transfer
 
@@ -40,15 +40,25 @@ class Turn:
 
     def fill(self, copy: Transfer[Any] | None, error: BaseException | None = None) -> None:
         self.copy.set(copy, error)
-        self.arrived.set() if copy is None else copy._job.outcome.add_callback(self.arrived.set)
+        if copy is None:
+            self.arrived.set()
+        else:
+            copy._job.outcome.add_callback(self.arrived.set)
 
     @property
     def succeeded(self) -> bool:
         copy = self.copy.result() if self.copy.error is None else None
         return copy is not None and copy._job.outcome.error is None
 
+    def cut_off(self, error: BaseException) -> None:
+        """The first turn that has no batch fails."""
+        if self.is_read:
+            self.following.add_callback(lambda: self.following.result().cut_off(error))
+        else:
+            self.fill(None, error)
+
     def abandon(self) -> None:
-        self.copy.add_callback(partial(_cancel, self.copy)) if self.is_read else self.fill(None)
+        self.copy.add_callback(partial(_cancel, self.copy))
 
 
 def _cancel(copy: Future[Transfer[Any] | None]) -> None:
@@ -88,7 +98,7 @@ class Feed:
         is_async = isinstance(self._source, AsyncIterable) and (has_loop or not isinstance(self._source, Iterable))
         self.is_on_loop = is_async and has_loop
         if self.is_on_loop:
-            _spawn(partial(self._run_async, turns))
+            _start_task(partial(self._run_async, turns))
             return
         run = partial(anyio.run, self._run_async, turns) if is_async else partial(self._run, turns)
         with Job[None](f"the source of the prefetch to {self._place}") as job:
@@ -105,16 +115,16 @@ class Feed:
                     batch = [next(iterator)]
                 turn.is_read = True
                 self._start_copy(turn, batch)
-                blocks_until(self._wanted_or_stopped(turn))
+                blocks_until(spawn(first_of(turn.following, self.stopped)))
                 turn = turn if self.stopped.done() else turn.following.result()
         except StopIteration:
             turn.fill(None)
         except BaseException as error:
             turn.fill(None, error)
-        del turn  # or a traceback would hold the batches
         if inspect.isgenerator(iterator):
             with _logged():
                 iterator.close()
+        del turn, iterator  # or a traceback would hold the batches, and a DataLoader's workers
 
     async def _run_async(self, turns: list[Turn]) -> None:
         turn, iterator = turns.pop(), None
@@ -138,8 +148,7 @@ class Feed:
         except StopAsyncIteration:
             turn.fill(None)
         except anyio.get_cancelled_exc_class():
-            turn = turn.following.result() if turn.following.done() and turn.copy.done() else turn
-            turn.fill(None, TransferCancelled("the task that ran the source of prefetch was cancelled"))
+            turn.cut_off(TransferCancelled("the task that ran the source of prefetch was cancelled"))
             raise
         except BaseException as error:
             turn.fill(None, error)
@@ -147,27 +156,18 @@ class Feed:
             self.is_exhausted = True
             del turn
 
-    def _wanted_or_stopped(self, turn: Turn) -> Future[None]:
-        either: Future[None] = Future()
-        turn.following.add_callback(either.set)
-        self.stopped.add_callback(either.set)
-        either.add_callback(partial(self.stopped.remove_callback, either.set))
-        return either
-
     def _start_copy(self, turn: Turn, batch: list[Any]) -> None:
         """Comes back when the source may fill the same arrays again. It empties `batch`, so as not to hold them."""
         if self.stopped.done():
             return
         with self._as_consumer():
             found = capture(batch[0], CallerStreams(), keep_types=True)
-            # The copy to a device waits for the consumer's stream, and the source should not wait for that.
-            if (
-                is_staged := not self._place.is_host
-                and all(each.is_host for each in found.places)
-                and JAX not in found.frameworks
-            ):
-                batch[:] = tensor_copy(batch, PINNED).result()
+            # A copy to a device may wait for the consumer's stream, and the source should not wait for that.
+            uploads = not self._place.is_host and all(each.is_host for each in found.places)
+            is_staged = uploads and JAX not in found.frameworks  # those cannot change, nor live in pinned memory
             del found
+            if is_staged:
+                batch[:] = tensor_copy(batch, PINNED).result()
             copy = tensor_copy(batch, self._place)
         batch.clear()
         turn.fill(copy)
@@ -189,7 +189,7 @@ def _logged() -> Iterator[None]:
         logger.exception("the source of a prefetch failed as it was closed")
 
 
-def _spawn(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+def _start_task(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """An iterator has no block to hold a task group open, so this is the loop's own kind of free task."""
     try:
         loop = asyncio.get_running_loop()

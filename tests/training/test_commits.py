@@ -1,0 +1,331 @@
+"""The order of steps, retention, the lock, and what is left after faults."""
+
+import asyncio
+import itertools
+import os
+import shutil
+import threading
+
+import anyio
+import numpy as np
+import pytest
+
+import asynctensor as at
+from asynctensor._io import step_folder
+from asynctensor._stores.local import LocalPath
+from asynctensor._training.root import Root
+from tests.support import eventually
+from tests.training.helpers import commit, data_files, flip, held_writes, manifest_of, no_space, restored, state_of
+
+
+def files_under(root):
+    return sorted(str(each.relative_to(root)) for each in root.rglob("*") if each.name != ".checkpointer.lock")
+
+
+def test_latest_goes_by_commit_order_across_runs(tmp_path):
+    for step in (10, 200, 30, 10):
+        with at.Checkpointer(tmp_path) as checkpoints:
+            commit(checkpoints, step)
+    assert (checkpoints.steps(), restored(checkpoints)[0]) == ([200, 30, 10], 10)
+    assert len(list(checkpoints.path(10).iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [({"keep": 2}, [6, 7]), ({"keep": 2, "keep_every": 3}, [3, 6, 7]), ({"keep_every": 3}, [1, 2, 3, 4, 5, 6, 7])],
+)
+def test_retention(tmp_path, options, left):
+    with at.Checkpointer(tmp_path, **options) as checkpoints:
+        for step in range(1, 8):
+            checkpoints.save(step, state_of(step)).result()
+    assert checkpoints.steps() == left
+    assert sorted(tmp_path.glob("step-*")) == list(map(checkpoints.path, left))
+
+
+def test_retention_removes_only_what_a_checkpointer_made(tmp_path):
+    root = tmp_path / "run"
+    with at.Checkpointer(tmp_path / "other") as other:
+        commit(other, 0)
+    with at.Checkpointer(root, keep=1) as checkpoints:
+        commit(checkpoints, 1)
+    checkpoints.path(0).symlink_to(other.path(0))
+    shutil.copytree(checkpoints.path(1), root / "best")
+    checkpoints.path(5).mkdir()
+    own = [checkpoints.path(1) / "notes.txt", checkpoints.path(5) / "model.safetensors", checkpoints.path(6)]
+    for file in own:
+        file.write_text("mine")
+    with checkpoints:
+        commit(checkpoints, 2)
+    assert all(file.read_text() == "mine" for file in own)
+    assert list(checkpoints.path(1).iterdir()) == own[:1]
+    assert (at.load(root / "best").result()["step"], restored(other)[0]) == (1, 0)
+
+
+def test_only_committed_steps_are_named(tmp_path, monkeypatch):
+    """Case 8."""
+    with at.Checkpointer(tmp_path, keep=1) as checkpoints:
+        commit(checkpoints, 5)
+        with held_writes(monkeypatch) as reached:
+            checkpoints.save(10, state_of(10)).result()
+            checkpoints.save(13, state_of(13))
+            latest, loaded = checkpoints.restore(), at.load(checkpoints.path(13))
+            assert reached.wait(60)
+            assert checkpoints.steps() == [5]
+        assert latest.result()[1]["w"][0] == loaded.result()["w"][0] == 13
+        assert checkpoints.steps() == [13]
+
+
+@pytest.mark.parametrize("then", ["save", "wait", "exit"])
+def test_a_background_failure_is_raised_once(tmp_path, monkeypatch, then):
+    """Case 12."""
+    with at.Checkpointer(tmp_path, keep=1) as checkpoints:
+        commit(checkpoints, 1)
+        with pytest.raises(OSError, match="No space") as raised, monkeypatch.context() as patch:
+            patch.setattr(os, "pwritev", no_space)
+            checkpoints.save(2, state_of(2)).result()
+            if then == "exit":
+                checkpoints.__exit__(None, None, None)
+            else:
+                (checkpoints.save(3, state_of(3)) if then == "save" else checkpoints.wait()).result()
+        assert "Step 2 was not saved" in raised.value.__notes__[0]
+        assert restored(checkpoints)[0] == 1
+        commit(checkpoints, 4)
+    assert list(tmp_path.glob("step-*")) == [checkpoints.path(4)]
+
+
+def test_a_failure_that_was_seen_is_not_raised_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "pwritev", no_space)
+    with at.Checkpointer(tmp_path) as checkpoints, pytest.raises(OSError, match="No space"):
+        commit(checkpoints, 1)
+
+
+def test_a_failure_does_not_hide_the_exception_that_leaves_the_block(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(os, "pwritev", no_space)
+    with pytest.raises(KeyboardInterrupt) as raised, at.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, state_of(1)).result()
+        raise KeyboardInterrupt
+    assert "No space" in raised.value.__notes__[0]
+    assert "a checkpoint failed" in caplog.text
+
+
+@pytest.mark.anyio
+async def test_cancelling_a_wait_loses_neither_the_step_nor_its_failure(tmp_path, monkeypatch):
+    async with at.Checkpointer(tmp_path) as checkpoints:
+        with held_writes(monkeypatch):
+            pending = await checkpoints.save(1, state_of(1))
+            for waiting in (pending, checkpoints.wait(), checkpoints.save(2, state_of(2))):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(waiting, 0.01)
+        await checkpoints.wait()
+        assert checkpoints.steps() == [1]
+        with held_writes(monkeypatch):
+            monkeypatch.setattr(os, "pwritev", no_space)
+            await checkpoints.save(3, state_of(3))
+            with anyio.move_on_after(0.01):
+                await checkpoints.wait()
+        with pytest.raises(OSError, match="No space"):
+            await checkpoints.wait()
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_block_still_commits_and_unlocks(tmp_path):
+    with anyio.CancelScope() as scope:
+        async with at.Checkpointer(tmp_path) as checkpoints:
+            await checkpoints.save(1, state_of(1))
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert checkpoints.steps() == [1]
+    with at.Checkpointer(tmp_path) as successor:
+        commit(successor, 2)
+
+
+def test_a_pending_step_can_be_cancelled(tmp_path, monkeypatch):
+    with at.Checkpointer(tmp_path) as checkpoints, held_writes(monkeypatch):
+        assert checkpoints.save(1, state_of(1)).result().cancel()
+    assert files_under(tmp_path) == []
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["again", "next"])
+@pytest.mark.parametrize("call", ["mkdir", "link", "pwritev", "fsync", "replace", "unlink", "listdir"])
+def test_each_system_call_fails_in_turn(tmp_path, monkeypatch, call, step):
+    real, frozen = getattr(os, call), np.arange(5000)
+    for failing in itertools.count():
+        root, calls = tmp_path / str(failing), itertools.count()
+
+        def faulty(*args, calls=calls, failing=failing, **options):
+            return (no_space if next(calls) == failing else real)(*args, **options)
+
+        with at.Checkpointer(root, keep=1, incremental=True) as checkpoints:
+            commit(checkpoints, 1, state_of(1) | {"frozen": frozen})
+            before, note = files_under(root), None
+            with monkeypatch.context() as patch:
+                patch.setattr(os, call, faulty)
+                try:
+                    commit(checkpoints, step, state_of(2) | {"frozen": frozen})
+                except OSError as error:
+                    note = error.__notes__[0]
+            state = restored(checkpoints)[1]
+            is_saved = note is None or "is saved" in note
+            assert state["w"][-1] == state["step"] == 1 + is_saved
+            assert np.array_equal(state["frozen"], frozen)
+            assert is_saved or files_under(root) == before
+            assert (note is None) == (next(calls) <= failing)
+            commit(checkpoints, 3, state_of(3) | {"frozen": frozen})
+            assert len(files_under(root)) == 4
+        if note is None:
+            break
+
+
+def test_a_step_that_cannot_be_removed_is_reported_once(tmp_path, monkeypatch):
+    with at.Checkpointer(tmp_path, keep=1) as checkpoints:
+        commit(checkpoints, 1)
+        remove = LocalPath.remove
+        monkeypatch.setattr(LocalPath, "remove", lambda file: (no_space if "00001/" in file.path else remove)(file))
+        with pytest.raises(OSError, match="No space"):
+            commit(checkpoints, 2)
+        commit(checkpoints, 3)
+        assert checkpoints.steps() == [1, 3]
+
+
+def test_everything_is_durable_before_the_manifest_and_that_before_any_removal(tmp_path, monkeypatch):
+    events = []
+
+    def record(name, describe):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *a, **k: (real(*a, **k), events.append((name, describe(*a))))[0])
+
+    with at.Checkpointer(tmp_path, keep=1) as checkpoints:
+        commit(checkpoints, 1)
+        old, old_folder = manifest_of(checkpoints.path(1)), checkpoints.path(1).stat().st_ino
+        record("fsync", lambda descriptor: os.fstat(descriptor).st_ino)
+        record("replace", lambda source, target: os.path.basename(target))
+        record("unlink", os.path.basename)
+        commit(checkpoints, 2)
+    folder = checkpoints.path(2)
+    manifest = manifest_of(folder)
+    committed = events.index(("replace", manifest.name))
+    for path in (*data_files(folder), manifest, folder, tmp_path):
+        assert ("fsync", path.stat().st_ino) in events[:committed]
+    assert events[committed + 1 :][:3] == [("fsync", folder.stat().st_ino), ("unlink", old.name), ("fsync", old_folder)]
+
+
+def test_leftovers_are_ignored_and_then_cleared(tmp_path):
+    with at.Checkpointer(tmp_path) as checkpoints:
+        commit(checkpoints, 1)
+        commit(checkpoints, 2)
+    manifest_of(checkpoints.path(2)).unlink()
+    (checkpoints.path(1) / step_folder.data_name(3, 0)).write_text("partial")
+    (checkpoints.path(1) / ".manifest-00000003.json.0123456789ab.tmp").write_text("partial")
+    assert (checkpoints.steps(), restored(checkpoints)[0]) == ([1], 1)
+    with pytest.raises(at.FormatError, match="never committed"):
+        at.load(checkpoints.path(2)).result()
+    with checkpoints:
+        commit(checkpoints, 3)
+    assert len(files_under(tmp_path)) == 6
+
+
+def test_a_second_writer_is_refused_and_a_reader_is_not(tmp_path):
+    with at.Checkpointer(tmp_path) as second:
+        with at.Checkpointer(tmp_path) as first:
+            commit(first, 1)
+            with pytest.raises(BlockingIOError, match="only one Checkpointer"):
+                commit(second, 2)
+            assert restored(second)[0] == 1
+        commit(second, 2)
+
+
+def test_a_writer_that_is_dropped_lets_go_of_the_lock(tmp_path):
+    commit(at.Checkpointer(tmp_path), 1)
+    eventually(lambda: not at.statistics().transfers_in_flight)
+    commit(second := at.Checkpointer(tmp_path), 2)
+    assert second.steps() == [1, 2]
+
+
+def as_another_process(tmp_path, step):
+    """Gives a function that commits `step` over a copy of the root, and lays the result over the root itself."""
+    shutil.copytree(tmp_path / "run", tmp_path / "later")
+    with at.Checkpointer(tmp_path / "later", keep=1) as later:
+        commit(later, step, state_of(2))
+    once = threading.Lock()
+
+    def overtake():
+        if once.acquire(blocking=False):
+            shutil.rmtree(tmp_path / "run")
+            shutil.copytree(tmp_path / "later", tmp_path / "run")
+
+    return overtake
+
+
+@pytest.mark.parametrize(("step", "reader"), [(1, "restore"), (2, "restore"), (1, "load")])
+def test_a_reader_follows_a_writer_that_overtakes_it(tmp_path, monkeypatch, step, reader):
+    with at.Checkpointer(tmp_path / "run") as checkpoints:
+        commit(checkpoints, 1)
+    overtake, read = as_another_process(tmp_path, step), step_folder.read_manifest
+    monkeypatch.setattr(step_folder, "read_manifest", lambda file: (read(file), overtake())[0])
+    state = restored(checkpoints)[1] if reader == "restore" else at.load(checkpoints.path(1)).result()
+    assert state["w"][0] == 2
+
+
+def test_a_scan_that_falls_between_two_commits_is_made_again(tmp_path, monkeypatch):
+    with at.Checkpointer(tmp_path) as checkpoints:
+        commit(checkpoints, 2)
+    torn, scan = [{1: [], 2: [step_folder.data_name(1, 0)]}], Root.scan
+    monkeypatch.setattr(Root, "scan", lambda root: torn.pop() if torn else scan(root))
+    assert checkpoints.steps() == [2]
+
+
+DAMAGE = {
+    "data": lambda folder: flip(*data_files(folder)),
+    "header": lambda folder: flip(*data_files(folder), 200),
+    "cut": lambda folder: os.truncate(*data_files(folder), 5000),
+    "missing": lambda folder: data_files(folder)[0].unlink(),
+    "swapped": lambda folder: shutil.copy(*data_files(folder.with_name("step-00000100")), *data_files(folder)),
+    "manifest": lambda folder: flip(manifest_of(folder), 150),
+    "empty manifest": lambda folder: manifest_of(folder).write_text(""),
+}
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_rolling_back_from_a_damaged_step(tmp_path, damage, incremental):
+    """Case 28."""
+    with at.Checkpointer(tmp_path, incremental=incremental) as checkpoints:
+        commit(checkpoints, 100)
+        commit(checkpoints, 200)
+    DAMAGE[damage](checkpoints.path(200))
+    with at.Checkpointer(tmp_path, keep=1, incremental=incremental) as checkpoints:
+        with pytest.raises(at.FormatError, match="step-00000200"):
+            restored(checkpoints)
+        with pytest.warns(RuntimeWarning, match="step 200 .* is damaged, so step 100 was restored"):
+            step, state = restored(checkpoints, fallback=True, out={"w": np.zeros(1000, np.float32)})
+        assert step == state["w"].min() == state["w"].max() == 100
+        commit(checkpoints, 150, state_of(200))  # the damaged file's values, so that sharing it would show
+        assert checkpoints.steps() == [150]
+        assert restored(checkpoints)[1]["w"][-1] == 200
+
+
+@pytest.mark.parametrize("damage", ["data", "manifest", "missing"])
+def test_a_damaged_step_does_not_count_towards_keep(tmp_path, damage):
+    with at.Checkpointer(tmp_path) as checkpoints:
+        commit(checkpoints, 100)
+        commit(checkpoints, 200)
+    DAMAGE[damage](checkpoints.path(200))
+    with at.Checkpointer(tmp_path, keep=2) as checkpoints:
+        if damage == "data":  # which shows only when it is read
+            with pytest.raises(at.ChecksumError):
+                restored(checkpoints)
+        commit(checkpoints, 150)
+        assert checkpoints.steps() == [100, 200, 150]
+        commit(checkpoints, 160)
+        assert checkpoints.steps() == [150, 160]
+
+
+def test_with_no_whole_step_fallback_does_not_look_like_a_fresh_start(tmp_path):
+    with at.Checkpointer(tmp_path) as checkpoints:
+        for step in (1, 2, 3):
+            commit(checkpoints, step)
+        for step in (1, 2):
+            DAMAGE["missing"](checkpoints.path(step))
+        with pytest.raises(at.FormatError, match="missing") as raised:
+            restored(checkpoints, 2, fallback=True)
+    assert "2, 1 were tried" in raised.value.__notes__[0]
