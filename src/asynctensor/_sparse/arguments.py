@@ -48,8 +48,10 @@ def capture_batch(options: Options, streams: CallerStreams, keys: Any, **others:
 def _as_array(keys: Any, options: Options) -> Any:
     if not isinstance(keys, list | tuple | range | int | np.integer):
         return keys
-    numbers = np.array(keys, object)
-    limits = np.iinfo(options.key_dtype.numpy)
+    numbers, limits = np.array(keys), np.iinfo(options.key_dtype.numpy)
+    if numbers.dtype.kind == "i" and limits.min <= numbers.min(initial=0) and numbers.max(initial=0) <= limits.max:
+        return numbers.astype(limits.dtype)
+    numbers = np.array(keys, object)  # NumPy makes floats of some mixtures, so look at each
     for number in numbers.flat:
         if isinstance(number, bool) or not isinstance(number, int | np.integer):
             raise TypeError(f"keys must be whole numbers, and {number!r:.80} is a {type(number).__name__}")

@@ -53,7 +53,7 @@ class MapTensor:
     ``permit_filter_value`` times, and expires when more than ``evict_filter_value`` calls of ``put``
     have passed it by. With ``refresh_on_read``, an inserting ``get`` keeps it alive too.
 
-    Calls return transfers, and take effect in call order. One that is refused or cancelled changes nothing.
+    Calls return transfers, and take effect in call order. One that is cancelled takes effect whole or not at all.
     """
 
     _stored_type = "MapTensor"
