@@ -159,7 +159,8 @@ def test_an_object_s_deltas_outlive_the_steps_that_wrote_them(tmp_path, log):
         for step in range(6):
             commit(checkpoints, step, {"log": log, "w": noise(KIB, step)})
             wrote_base.append(new_bytes(checkpoints.path(step)) > MIB)
-            shutil.rmtree(checkpoints.path(step - 1), ignore_errors=True) if step else None
+            if step:
+                shutil.rmtree(checkpoints.path(step - 1))
             assert_log(checkpoints, log)
             log.parts.append(noise(KIB, step))
     assert wrote_base == [True, False, False, False, True, False]

@@ -103,7 +103,8 @@ async def test_it_reads_ahead_so_far_and_no_further_while_the_loop_is_hogged(sim
 async def test_an_async_source_gets_to_run_before_a_step_hogs_the_loop(sim):
     source = Source(9)
     async for batch in at.prefetch(source.in_loop(), "sim:0"):
-        eventually(lambda count=min(2, 9 - batch["index"]): sim.memory_in_use() >= count * 128 * KIB)
+        ahead = min(2, 9 - batch["index"])
+        eventually(lambda count=ahead: sim.memory_in_use() >= count * 128 * KIB)
         eventually(lambda: not at.statistics().transfers_in_flight)
         assert source.read <= batch["index"] + 3
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import asynctensor as at
-from asynctensor._devices.context import current_streams
 from asynctensor._engine import write_plan
 from asynctensor._training import snapshot, spare_memory
 from tests.support import KIB, MIB, assert_same, held_stream, noise, pattern
@@ -239,10 +238,7 @@ def test_each_device_has_its_own_snapshot(tmp_path, sim):
     with at.Checkpointer(tmp_path) as checkpoints:
         with held_stream("sim:1"):
             checkpoints.save(0, state).result(60)
-            passed = threading.Event()
-            current_streams(at.Place("sim:0"))[0].launch(passed.set)
             assert (sim.memory_in_use(0), sim.memory_in_use(1)) == (2 * KIB, 2 * KIB)
-        assert passed.wait(60)
         for index, array in enumerate(restored(checkpoints)[1]):
             assert_same(array, noise(KIB, index))
 

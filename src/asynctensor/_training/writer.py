@@ -72,17 +72,21 @@ class Writer:
                 self.root.clear(step, names, spare=step_folder.committed_serial(names))
 
     def retire(self, newest: Commit) -> None:
-        """After a commit: remove what it has replaced, and the steps that have expired."""
+        """After a commit: remove what it has replaced, the steps that have expired, and the rest of earlier ones."""
         self._whole[newest] = True
         root = self.root
         listing = root.scan() if self._retention.keep else {newest.step: root.folder(newest.step).list()}
         commits = [commit for commit in commits_in(listing) if commit <= newest]
         expired = self._retention.expired(commits, lambda commit: self._is_whole(commit, listing[commit.step]))
         self._whole = {commit: whole for commit, whole in self._whole.copy().items() if commit not in expired}
+        spared = {commit.step: commit.serial for commit in commits if commit not in expired}
         failure = None
-        for step, spare in [(newest.step, newest.serial), *((commit.step, None) for commit in expired)]:
+        for step, names in listing.items():
+            serials = {serial for name in names if (serial := step_folder.serial_of(name)) is not None}
+            if serials <= {spared.get(step)} or max(serials) > newest.serial:  # the latter only where no lock works
+                continue
             try:
-                root.clear(step, listing.get(step, ()), spare=spare)
+                root.clear(step, names, spare=spared.get(step))
             except OSError as error:
                 if step not in self._stuck:  # or one step that cannot be removed would fail every save
                     self._stuck.add(step)
