@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from asynctensor._devices.place import Place
+from asynctensor._engine.region import Region
 from asynctensor._errors import PlaceError
 from asynctensor._interop.cupy_arrays import CupyArrays
 from asynctensor._interop.foreign_arrays import ForeignArrays
@@ -14,13 +15,16 @@ from asynctensor._interop.framework import Framework
 from asynctensor._interop.jax_arrays import JaxArrays
 from asynctensor._interop.numpy_arrays import NumpyArrays
 from asynctensor._interop.own_tensors import OwnTensors
+from asynctensor._interop.paddle_arrays import PaddleArrays, is_paddle_array
 from asynctensor._interop.torch_arrays import TorchArrays
+from asynctensor._tensor.copying import order_current_after
+from asynctensor._tensor.foreign import describers
 from asynctensor._tensor.tensor import Tensor
 from asynctensor._trees.walk import PLAIN_TYPES
 from asynctensor.layout._dtypes import DType
 
 NUMPY, CUPY, TORCH, JAX, TENSOR = NumpyArrays(), CupyArrays(), TorchArrays(), JaxArrays(), OwnTensors()
-FOREIGN = ForeignArrays()
+PADDLE, FOREIGN = PaddleArrays(), ForeignArrays()
 BY_NAME: dict[str, Framework] = {each.name: each for each in (NUMPY, CUPY, TORCH, JAX, TENSOR)}
 
 _PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
@@ -44,6 +48,8 @@ def framework_of(value: Any) -> Framework | None:
     for framework, class_name in ((TORCH, "Tensor"), (CUPY, "ndarray"), (JAX, "Array")):
         if isinstance(value, getattr(sys.modules.get(framework.name), class_name, ())):
             return _by_type.setdefault(type(value), framework)
+    if is_paddle_array(value):
+        return _by_type.setdefault(type(value), PADDLE)
     # Looked up without being called: such a property may be slow, or raise for an array that is unusable.
     own = getattr(value, "__dict__", {})
     return FOREIGN if any(hasattr(type(value), name) or name in own for name in _PROTOCOLS) else None
@@ -51,6 +57,20 @@ def framework_of(value: Any) -> Framework | None:
 
 def is_array(value: Any) -> bool:
     return framework_of(value) is not None
+
+
+def describe_for_tensor(array: Any) -> tuple[Region, str] | None:
+    """A `Tensor` follows the backend's current streams, so those are ordered after the array's framework's."""
+    framework = framework_of(array)
+    if framework is None:
+        return None
+    region = framework.describe(array)
+    if not region.place.is_host:
+        order_current_after(region.place, framework.current_streams(region.place) or ())
+    return region, framework.name
+
+
+describers.append(describe_for_tensor)
 
 
 def requested_framework(name: str | None, place: Place | None) -> Framework | None:

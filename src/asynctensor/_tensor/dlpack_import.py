@@ -1,6 +1,7 @@
-"""Read a DLPack capsule's description of its memory. The capsule, left unconsumed, is that memory's owner."""
+"""Take over the memory that a DLPack capsule describes."""
 
 import ctypes
+import threading
 from typing import Any
 
 from asynctensor._devices.context import current_streams
@@ -9,6 +10,8 @@ from asynctensor._devices.place import PINNED, Place
 from asynctensor._devices.registry import usable_place
 from asynctensor._engine.region import Region, host_place
 from asynctensor._errors import PlaceError
+from asynctensor._runtime.fork import after_fork, keep_forever
+from asynctensor.layout._dims import check_rank, checked_shape
 from asynctensor.layout._dtypes import DTYPES
 
 CPU_DEVICE, CUDA_DEVICE, CUDA_HOST_DEVICE, CUDA_MANAGED_DEVICE = 1, 2, 3, 13
@@ -46,6 +49,10 @@ class DLTensor(ctypes.Structure):
     )
 
 
+class DLManagedTensor(ctypes.Structure):
+    _fields_ = (("tensor", DLTensor), ("manager_ctx", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
+
+
 class DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
@@ -61,24 +68,68 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_rename_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_SetName", ctypes.pythonapi)
+)
+_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+
+_LEGACY, _VERSIONED = b"dltensor", b"dltensor_versioned"
+_USED_NAMES = {_LEGACY: b"used_dltensor", _VERSIONED: b"used_dltensor_versioned"}
+keep_forever(_USED_NAMES)  # a capsule points at its name, and may outlive this module
+_consuming = threading.RLock()
+
+
+@after_fork
+def _discard_lock() -> None:
+    global _consuming
+    _consuming = threading.RLock()
+
+
+class _Consumed:
+    """Owns what a capsule held, and calls the producer's deleter when it is dropped."""
+
+    def __init__(self, managed: DLManagedTensor | DLManagedTensorVersioned) -> None:
+        self._address = ctypes.addressof(managed)
+        self._deleter = _Deleter(managed.deleter) if managed.deleter else None
+
+    def __del__(self) -> None:
+        if self._deleter is not None:
+            self._deleter(self._address)
+
+
+def is_capsule(value: object) -> bool:
+    return type(value).__name__ == "PyCapsule"
+
+
+def versioned_tensor(capsule: Any) -> DLManagedTensorVersioned:
+    return DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, _VERSIONED))
+
+
+def _managed_tensor(capsule: Any) -> DLManagedTensor | DLManagedTensorVersioned:
+    if not is_capsule(capsule):
+        raise TypeError(f"expected a DLPack capsule, not a {type(capsule).__name__}")
+    name = _capsule_name(capsule)
+    if name == _LEGACY:
+        return DLManagedTensor.from_address(_capsule_pointer(capsule, name))
+    if name in _USED_NAMES.values():
+        raise ValueError("the DLPack capsule has been used already, and each can be used only once")
+    if name != _VERSIONED:
+        raise ValueError(f"the capsule is named {name!r}, so it is not DLPack")
+    managed = versioned_tensor(capsule)
+    if managed.major != 1:
+        raise ValueError(f"the capsule is of DLPack {managed.major}.{managed.minor}, and only 1.x is known")
+    return managed
 
 
 def open_capsule(capsule: Any) -> tuple[DLTensor, int]:
-    """The tensor inside, which is valid while the capsule lives, and its flags."""
-    name = _capsule_name(capsule)
-    if name == b"dltensor":
-        return DLTensor.from_address(_capsule_pointer(capsule, name)), 0
-    if name != b"dltensor_versioned":
-        raise ValueError(f"the capsule is named {name!r}: it is not DLPack, or has been used already")
-    managed = DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, name))
-    if managed.major != 1:
-        raise ValueError(f"the capsule is of DLPack {managed.major}.{managed.minor}, and only 1.x is known")
-    return managed.tensor, managed.flags
+    """The tensor inside, which is valid while the capsule lives, and its flags. The capsule stays unused."""
+    managed = _managed_tensor(capsule)
+    return managed.tensor, getattr(managed, "flags", 0)
 
 
 def region_of_producer(producer: Any) -> Region:
     """A CUDA producer orders the current stream after its own work."""
-    device_type, device_id = producer.__dlpack_device__()
+    device_type, device_id = producer.__dlpack_device__() if hasattr(producer, "__dlpack_device__") else (None, 0)
     options = {}
     if device_type in (CUDA_DEVICE, CUDA_MANAGED_DEVICE):
         stream = current_streams(usable_place(Place("cuda", device_id)))[0]
@@ -91,7 +142,16 @@ def region_of_producer(producer: Any) -> Region:
 
 
 def region_of_capsule(capsule: Any) -> Region:
-    tensor, flags = open_capsule(capsule)
+    """Uses the capsule up, unless it raises."""
+    with _consuming:
+        region = _describe(*open_capsule(capsule))
+        managed = _managed_tensor(capsule)
+        _rename_capsule(capsule, _USED_NAMES[_capsule_name(capsule)])
+        region.owner = _Consumed(managed)
+    return region
+
+
+def _describe(tensor: DLTensor, flags: int) -> Region:
     name = TYPE_NAMES.get((tensor.code, tensor.bits))
     if name is None or tensor.lanes != 1:
         raise TypeError(f"DLPack type code {tensor.code} of {tensor.bits} bits and {tensor.lanes} lanes is unknown")
@@ -102,6 +162,9 @@ def region_of_capsule(capsule: Any) -> Region:
         place = PINNED if tensor.device_type == CUDA_HOST_DEVICE else host_place(address)
     else:
         raise PlaceError(f"the array is on DLPack device type {tensor.device_type}, which is not the host or CUDA")
-    shape = tuple(tensor.shape[: tensor.ndim])
+    check_rank(tensor.ndim)
+    shape = checked_shape(tensor.shape[: tensor.ndim])
+    if not tensor.data and 0 not in shape:
+        raise ValueError(f"the DLPack capsule gives a null pointer for shape {shape}")
     strides = tuple(each * dtype.itemsize for each in tensor.strides[: tensor.ndim]) if tensor.strides else None
-    return Region(place, address, shape, strides, dtype, capsule, readonly=bool(flags & READ_ONLY))
+    return Region(place, address, shape, strides, dtype, readonly=bool(flags & READ_ONLY))
