@@ -3,22 +3,26 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from asynctensor._engine.pipeline import Route
+from asynctensor._engine import order
+from asynctensor._engine.pipeline import MOST_VIEWS, Route
 from asynctensor._errors import LimitError, MismatchError
 from asynctensor._formats import safetensors
-from asynctensor._formats.table import Table, checked_nbytes
+from asynctensor._formats.table import MAX_HEADER_BYTES, Table, checked_nbytes
 from asynctensor._interop.frameworks import is_array
 from asynctensor._io.catalog import Catalog, OpenFile
 from asynctensor._io.images import Image, check_fits, records_image, safetensors_image
 from asynctensor._io.payload import CapturedPayload
 from asynctensor._io.tree_reader import TreeReader
 from asynctensor._io.writing import write_image
+from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import KIB, MIB
 from asynctensor._runtime.steps import Steps
-from asynctensor._stores.byte_stream import StreamSink, StreamSource
+from asynctensor._stores.byte_stream import IN_PLACE_PIECE_BYTES, StreamSink, StreamSource
 from asynctensor._stores.file_object import key_of
 from asynctensor._trees.walk import Slot
 from asynctensor.layout._dims import checked_shape
@@ -28,7 +32,11 @@ _HEADER_ALLOWANCE = MIB  # beyond `max_bytes`, which counts the tensors
 _MESSAGE_ALIGNMENT = 64
 
 
-class _TooLargeForOut(LimitError, MismatchError):
+class OverMaxBytes(LimitError):
+    """The message may be well formed, but it is larger than the caller allows."""
+
+
+class _TooLargeForOut(OverMaxBytes, MismatchError):
     """The limit was the size of `out`, so the message is over the limit and does not fit."""
 
 
@@ -71,8 +79,7 @@ def start_sending(
 
     def steps(job: Job[None]) -> Steps[None]:
         gathered = yield from payload.prepare(job)
-        # Whatever is checked for changes is gathered first, so that a change is found before its last byte leaves.
-        sink.keeps_buffers = sink.keeps_buffers or payload.captured.has_versions
+        sink.before_last_byte = partial(_check_unchanged, job.released, payload)
         image: Image
         if record_header is not None:
             image = records_image(payload, {0: record_header})
@@ -80,12 +87,30 @@ def start_sending(
             rows, tree = range(len(payload.entries)), payload.description()
             image = safetensors_image(payload, rows, {}, checksum=checksum, tree=tree, alignment=_MESSAGE_ALIGNMENT)
         sink.size = image.nbytes
+        if _goes_in_place(image):
+            sink.piece_bytes = IN_PLACE_PIECE_BYTES
         yield from write_image(Route(job, payload.marks), image, sink, gathered)
 
     with Job[None](f"the send to {sink.name}") as job:
-        payload.enlist(job, key)
+        payload.enlist(job, key, tracked=False)  # or one stalled peer would hold up every `ctx.wait()`
         job.start(steps(job))
     return job
+
+
+def _check_unchanged(released: Future[None], payload: CapturedPayload) -> None:
+    """A change must be found while the peer can still tell, by its missing end, that the message is bad."""
+    if not released.done():
+        payload.captured.check_versions()
+
+
+def _goes_in_place(image: Image) -> bool:
+    """Whether every large piece would be sent from the arrays themselves, without a buffer."""
+    ends = list(accumulate(region.nbytes for region in image.regions))
+    most = MOST_VIEWS - 2  # the header, and a tensor cut by the piece's end
+    return all(
+        region.place.is_host and region.strides is None and region.dtype is dtype and not region.flags
+        for region, dtype in zip(image.regions, image.dtypes, strict=True)
+    ) and all(last - first >= IN_PLACE_PIECE_BYTES for first, last in zip(ends, ends[most:], strict=False))
 
 
 async def tensor_from_stream(
@@ -108,28 +133,26 @@ async def tensor_from_stream(
     seek, part = operator.index(seek), None if shape is None else checked_shape(shape)
     if seek < 0 or (seek and part is None):
         raise ValueError(f"seek is {seek}; it counts elements from 0, and needs a shape to say how many to read")
-    await limit.look_at(source)
-    prefix = await source.take(paddle_record.PREFIX_BYTES)
-    descriptor = await source.take(paddle_record.descriptor_length(prefix, source.name))
-    dtype, stored = paddle_record.parse_descriptor(descriptor, source.name)
-    start, part = len(prefix) + len(descriptor), stored if part is None else part
-    source.size = start + checked_nbytes(stored, dtype.itemsize, f"the tensor in {source.name}")
-    limit.check_whole(source)
-    if seek + math.prod(part) > math.prod(stored):
-        raise ValueError(
-            f"seek {seek} and shape {part} end at element {seek + math.prod(part)}, "
-            f"but the tensor in {source.name} has {math.prod(stored)}"
-        )
-    limit.check_data(math.prod(part) * dtype.itemsize, source.name)
-    table = Table("paddle", tree=(Slot(0),))
-    table.add("", dtype, part, start + seek * dtype.itemsize)
-    await source.skip_to(table.offsets[0])
-    with Job[Any](f"the read from {source.name}") as job:
-        reader.enlist(job)
-        job.start(reader.read(job, Catalog.of_file(OpenFile(source, table))))
-    result = await source.pump(job)
-    await source.skip_to(source.size)
-    return result
+    with source.sole_reader():
+        await limit.look_at(source)
+        prefix = await source.take(paddle_record.PREFIX_BYTES)
+        descriptor = await source.take(paddle_record.descriptor_length(prefix, source.name))
+        dtype, stored = paddle_record.parse_descriptor(descriptor, source.name)
+        start, part = len(prefix) + len(descriptor), stored if part is None else part
+        source.size = start + checked_nbytes(stored, dtype.itemsize, f"the tensor in {source.name}")
+        limit.check_whole(source)
+        if seek + math.prod(part) > math.prod(stored):
+            raise ValueError(
+                f"seek {seek} and shape {part} end at element {seek + math.prod(part)}, "
+                f"but the tensor in {source.name} has {math.prod(stored)}"
+            )
+        limit.check_data(math.prod(part) * dtype.itemsize, source.name)
+        table = Table("paddle", tree=(Slot(0),))
+        table.add("", dtype, part, start + seek * dtype.itemsize)
+        await source.skip_to(table.offsets[0])
+        with Job[Any](f"the read from {source.name}") as job:
+            job.start(reader.read(job, Catalog.of_file(OpenFile(source, table))))
+        return await source.pump(job)
 
 
 async def receive(
@@ -147,25 +170,44 @@ async def receive(
     to the size of ``out`` or of a seekable file, else 1 GiB. Raises ``EOFError`` if the stream ends
     before a message begins; after any other failure, close the stream.
     """
-    source, reader = StreamSource(stream), TreeReader(place, framework=framework, out=out, cast=cast)
-    limit = _Limit(max_bytes)
-    await limit.look_at(source)
-    if max_bytes is None and reader.out is not None:
-        limit.fit_to(sum(each.size * (8 if cast else each.dtype.itemsize) for each in reader.out.regions))
-    length = safetensors.header_length(await source.take(safetensors.PREFIX_BYTES), source.name)
-    limit.check_header(length, len(reader.out.names) if reader.out else 0, source.name)
-    header = await source.take(length)
+    return await Message(stream, place, framework=framework, out=out, cast=cast, max_bytes=max_bytes).read()
 
-    def steps(job: Job[Any]) -> Steps[Any]:
+
+class Message:
+    """One that is about to arrive. Making it checks the caller's arguments, and `read` checks the peer's bytes."""
+
+    def __init__(
+        self, stream: Any, place: Any, *, framework: str | None, out: Any, cast: bool, max_bytes: int | None
+    ) -> None:
+        self.source, self._limit = StreamSource(stream), _Limit(max_bytes)
+        self._reader = TreeReader(place, framework=framework, out=out, cast=cast)
+        self._targets = self._reader.out.regions if self._reader.out else []
+        if max_bytes is None and out is not None:
+            self._limit.fit_to(sum(each.size * (8 if cast else each.dtype.itemsize) for each in self._targets))
+
+    def check_length(self, nbytes: int) -> None:
+        """For a transport that announces the length of the whole."""
+        self._limit.check_message(nbytes, len(self._targets), self.source.name)
+
+    async def read(self) -> Any:
+        source = self.source
+        with source.sole_reader():
+            await self._limit.look_at(source)
+            length = safetensors.header_length(await source.take(safetensors.PREFIX_BYTES), source.name)
+            self._limit.check_header(length, len(self._targets), source.name)
+            header = await source.take(length)
+            with Job[Any](f"the receive from {source.name}") as job:
+                # As with a send, no context waits for it.
+                order.claim(job, writes=self._targets)
+                job.start(self._steps(job, header))
+            return await source.pump(job)
+
+    def _steps(self, job: Job[Any], header: bytes) -> Steps[Any]:
+        source = self.source
         table, source.size = safetensors.parse_header(header, source.name)
-        limit.check_whole(source)
-        limit.check_data(source.size - safetensors.PREFIX_BYTES - length, source.name)
-        return (yield from reader.read(job, Catalog.of_file(OpenFile(source, table))))
-
-    with Job[Any](f"the receive from {source.name}") as job:
-        reader.enlist(job)
-        job.start(steps(job))
-    return await source.pump(job)
+        self._limit.check_whole(source)
+        self._limit.check_data(source.size - safetensors.PREFIX_BYTES - len(header), source.name)
+        return (yield from self._reader.read(job, Catalog.of_file(OpenFile(source, table))))
 
 
 class _Limit:
@@ -179,16 +221,23 @@ class _Limit:
 
     async def look_at(self, source: StreamSource) -> None:
         self._file_bytes = await source.bytes_left()
-        if self._file_bytes is not None and not self._given:
+        if self._file_bytes is not None and not self._given and not self._is_size_of_out:
             self._bytes = self._file_bytes
 
     def fit_to(self, out_bytes: int) -> None:
         self._bytes, self._is_size_of_out = out_bytes, True
 
+    def _longest_header(self, known_tensors: int) -> int:
+        return self._bytes + _HEADER_ALLOWANCE + known_tensors * KIB
+
     def check_header(self, length: int, known_tensors: int, what: str) -> None:
-        most = self._bytes + _HEADER_ALLOWANCE + known_tensors * KIB
-        if length > most:
-            raise LimitError(f"{what} announces a header of {length} bytes, and max_bytes allows {most}")
+        if length > (most := self._longest_header(known_tensors)):
+            raise OverMaxBytes(f"{what} announces a header of {length} bytes, and max_bytes allows {most}")
+
+    def check_message(self, nbytes: int, known_tensors: int, what: str) -> None:
+        header_bytes = min(self._longest_header(known_tensors), MAX_HEADER_BYTES)
+        if nbytes > safetensors.PREFIX_BYTES + header_bytes + self._bytes:
+            raise OverMaxBytes(f"{what} has {nbytes} bytes, and max_bytes is {self._bytes}")
 
     def check_whole(self, source: StreamSource) -> None:
         if self._file_bytes is not None and source.size > self._file_bytes:
@@ -198,4 +247,4 @@ class _Limit:
         if nbytes > self._bytes and self._is_size_of_out:
             raise _TooLargeForOut(f"{what} announces {nbytes} bytes of tensors, and out has room for {self._bytes}")
         if nbytes > self._bytes:
-            raise LimitError(f"{what} announces {nbytes} bytes of tensors, and max_bytes is {self._bytes}")
+            raise OverMaxBytes(f"{what} announces {nbytes} bytes of tensors, and max_bytes is {self._bytes}")

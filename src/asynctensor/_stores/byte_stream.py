@@ -1,7 +1,8 @@
 """Byte streams belong to an event loop, so the task that called us carries each chunk's bytes across."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import anyio
@@ -18,18 +19,49 @@ from asynctensor._stores.sequence import Request, Sequencer, SequentialSink, Seq
 
 T = TypeVar("T")
 
-_LONGEST_TURN_NS = 1_000_000  # a stream with bytes ready may never yield to the loop by itself
+PRIVATE_PIECE_BYTES = MIB  # where a piece may need a buffer, which a stalled peer would hold
+IN_PLACE_PIECE_BYTES = 16 * MIB  # where none does: each piece costs the loop a round trip to a lane
+_GROWTH_BYTES = 64 * KIB
+_JOINED_BYTES = 128 * KIB
+_LONGEST_TURN_NS = 1_000_000
+
+_being_read: set[int] = set()
+
+
+class _Turn:
+    """A stream that is always ready may never yield to the loop by itself."""
+
+    def __init__(self) -> None:
+        self._began = now()
+
+    async def end_if_long(self) -> None:
+        if now() - self._began > _LONGEST_TURN_NS:
+            await anyio.lowlevel.checkpoint()
+            self._began = now()
 
 
 class StreamSource(SequentialSource):
     """Offsets count from the start of the message."""
 
+    piece_bytes = 4 * MIB  # a buffer is committed only as it fills, so a stalled peer holds one at most
+
     def __init__(self, stream: Any) -> None:
         self._reader = wires.reader_for(stream)
         super().__init__(self._reader.name)
         self.keeps_buffers = self._reader.keeps_buffers
+        self._stream_id = id(stream)
         self._consumed = 0
-        self._turn_began = now()
+        self._turn = _Turn()
+
+    @contextmanager
+    def sole_reader(self) -> Iterator[None]:
+        if self._stream_id in _being_read:
+            raise RuntimeError(f"another task is reading a message from {self.name}; two would get parts of each")
+        _being_read.add(self._stream_id)
+        try:
+            yield
+        finally:
+            _being_read.discard(self._stream_id)
 
     async def bytes_left(self) -> int | None:
         """Known only for a file that can seek."""
@@ -37,9 +69,11 @@ class StreamSource(SequentialSource):
 
     async def take(self, nbytes: int) -> bytes:
         """The next bytes of a header. The buffer grows as they arrive, since `nbytes` is only the peer's word."""
+        await anyio.lowlevel.checkpoint_if_cancelled()
         data = bytearray()
+        self.size = max(self.size, self._consumed + nbytes)
         while len(data) < nbytes:
-            part = bytearray(min(nbytes - len(data), 256 * KIB))
+            part = bytearray(min(nbytes - len(data), _GROWTH_BYTES))
             await self._fill(memoryview(part))
             data += part
         self.sequencer.position = self._consumed
@@ -53,6 +87,10 @@ class StreamSource(SequentialSource):
             await self._fill(memoryview(bytearray(min(offset - self._consumed, MIB))))
         self.sequencer.position = self._consumed
 
+    async def has_ended(self) -> bool:
+        """Takes a byte if it has not."""
+        return not await self._reader.read_some(memoryview(bytearray(1)))
+
     async def _fill(self, view: memoryview) -> None:
         end = self._consumed + len(view)
         while self._consumed < end:
@@ -60,14 +98,15 @@ class StreamSource(SequentialSource):
             if not count:
                 if not self._consumed:
                     raise EOFError(f"{self.name} has ended")
-                raise self.cut_short(self._consumed, max(self.size, end))
+                raise self.cut_short(self._consumed, self.size)
             self._consumed += count
-            if now() - self._turn_began > _LONGEST_TURN_NS:
-                await anyio.lowlevel.checkpoint()
-                self._turn_began = now()
+            await self._turn.end_if_long()
 
     async def pump(self, job: Job[T]) -> T:
-        return await _pump(job, self.sequencer, self._serve)
+        """Leaves the stream after the message, also where the job wanted only a part."""
+        result = await _pump(job, self.sequencer, self._serve)
+        await self.skip_to(self.size)
+        return result
 
     async def _serve(self, request: Request) -> None:
         views = self.unfilled(request)
@@ -77,12 +116,15 @@ class StreamSource(SequentialSource):
 
 
 class StreamSink(SequentialSink):
+    keeps_buffers = False  # its writer copies what a transport might keep
+    piece_bytes = PRIVATE_PIECE_BYTES
     size: int  # of the whole message
 
     def __init__(self, stream: Any) -> None:
         self._writer = wires.writer_for(stream)
         super().__init__(self._writer.name)
-        self.keeps_buffers = self._writer.keeps_buffers
+        self.before_last_byte: Callable[[], object] = lambda: None  # by raising, it leaves the message incomplete
+        self._turn = _Turn()
 
     async def pump(self, job: Job[T]) -> T:
         result = await _pump(job, self.sequencer, self._serve)
@@ -91,9 +133,29 @@ class StreamSink(SequentialSink):
         return result
 
     async def _serve(self, request: Request) -> None:
-        for view in request.views:
+        left = self.size - request.offset
+        for view in _slices(request.views, self._writer.slice_bytes):
+            left -= len(view)
+            if not left:
+                view = memoryview(bytes(view))
+                self.before_last_byte()
             await self._writer.write(view)
-            await anyio.lowlevel.checkpoint()
+            await self._turn.end_if_long()
+
+
+def _slices(views: Sequence[memoryview], most: int) -> Iterator[memoryview]:
+    """Short views are joined: a header that left alone would make the rest wait for a delayed TCP ack."""
+    short: list[memoryview] = []
+    for view in views:
+        if short and sum(map(len, short)) + len(view) > _JOINED_BYTES:
+            yield memoryview(b"".join(short))
+            short = []
+        if len(view) <= _JOINED_BYTES:
+            short.append(view)
+        else:
+            yield from (view[start : start + most] for start in range(0, len(view), most))
+    if short:
+        yield memoryview(b"".join(short))
 
 
 async def _pump(job: Job[T], sequencer: Sequencer, serve: Callable[[Request], Awaitable[None]]) -> T:

@@ -6,13 +6,14 @@ import sys
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from asynctensor._runtime.loops import drain, until_done
-from asynctensor._runtime.settings import MIB
+from asynctensor._runtime.settings import KIB, MIB
 from asynctensor._runtime.steps import submit
 from asynctensor._runtime.threads import unbounded
 from asynctensor._stores import file_object
@@ -21,6 +22,7 @@ from asynctensor._stores.sequence import as_bytes
 T = TypeVar("T")
 
 _MOST_PER_TURN = MIB  # copied on the loop before other tasks get a turn
+_SLICE_BYTES = 256 * KIB  # of a copy for a transport: it stays in the cache, and is all that a stalled peer holds
 
 
 class Reader(NamedTuple):
@@ -31,40 +33,35 @@ class Reader(NamedTuple):
 
 
 class Writer(NamedTuple):
+    """`write` takes all of a view, and nothing touches the view once it has returned or been cancelled."""
+
     name: str
     write: Callable[[memoryview], Awaitable[object]]
-    keeps_buffers: bool = True
+    slice_bytes: int = _SLICE_BYTES  # the most to give it at once
     flush: Callable[[], Awaitable[object]] | None = None
 
 
 def reader_for(stream: Any) -> Reader:
     from anyio.abc import ByteReceiveStream
 
-    name = _name(stream)
     asyncio = sys.modules.get("asyncio")
+    if _is_tls_socket(stream):
+        return _file_reader(_TlsFile(stream), "the socket")
     if isinstance(stream, socket.socket):
-        if hasattr(stream, "cipher"):  # TLS sockets take no flags, and buffer beyond what `select` sees
-            return Reader(name, lambda view: in_thread(stream.recv_into, view, abandon=True), keeps_buffers=True)
-        return Reader(name, lambda view: _use_socket(stream, stream.recv_into, anyio.wait_readable, view))
+        return Reader("the socket", partial(_receive_from_socket, stream))
     if isinstance(stream, ByteReceiveStream):
-        return Reader(name, _filling(stream.receive))
+        return Reader("the stream", _filling(stream.receive))
     if asyncio is not None and isinstance(stream, asyncio.StreamReader):
-        return Reader(name, _filling(stream.read))
+        return Reader("the stream", _filling(stream.read))
     if hasattr(stream, "receive_some"):
-        return Reader(name, _filling(stream.receive_some))
+        return Reader("the stream", _filling(stream.receive_some))
     if _is_async(getattr(stream, "read", None)):
-        return Reader(name, _filling(stream.read))
+        return Reader("the stream", _filling(stream.read))
     if hasattr(stream, "read") or hasattr(stream, "readinto"):
         file_object.check_binary(stream, "read")
-        pipe = not file_object.is_seekable(stream)
-        return Reader(
-            file_object.name_of(stream),
-            lambda view: in_thread(file_object.read_some, stream, view, abandon=pipe),
-            keeps_buffers=pipe,
-            file=None if pipe else stream,
-        )
+        return _file_reader(stream, file_object.name_of(stream))
     if hasattr(stream, "__aiter__"):
-        return Reader(name, _filling(_Unread(stream).read))
+        return Reader("the stream", _filling(_Unread(stream).read))
     raise TypeError(
         f"cannot read from a {type(stream).__name__}; give an anyio byte stream, an asyncio StreamReader, "
         "a socket, a binary file object or an async iterable of bytes"
@@ -72,27 +69,41 @@ def reader_for(stream: Any) -> Reader:
 
 
 def writer_for(stream: Any) -> Writer:
-    name = _name(stream)
+    if _is_tls_socket(stream):
+        return _file_writer(_TlsFile(stream), "the socket")
     if isinstance(stream, socket.socket):
-        if hasattr(stream, "cipher"):
-            return Writer(name, lambda view: in_thread(stream.sendall, view, abandon=True))
-        return Writer(name, lambda view: _send_to_socket(stream, view), keeps_buffers=False)
-    if hasattr(stream, "drain") and hasattr(stream, "write"):
-        return Writer(name, lambda view: _write_and_drain(stream, view))
+        return Writer("the socket", partial(_send_to_socket, stream), _MOST_PER_TURN)
     for method in ("send_all", "send", "write"):
-        if _is_async(send := getattr(stream, method, None)):
-            return Writer(name, lambda view: send(as_bytes(view)))  # type: ignore[misc]
+        if _is_async(getattr(stream, method, None)):
+            flush = getattr(stream, "flush", None)
+            return Writer(
+                "the stream", partial(_send_copy, getattr(stream, method)), flush=flush if _is_async(flush) else None
+            )
+    if hasattr(stream, "drain") and hasattr(stream, "write"):
+        return Writer("the stream", partial(_write_and_drain, stream))
     if hasattr(stream, "write"):
         file_object.check_binary(stream, "write")
-        pipe = not file_object.is_seekable(stream)
-        return Writer(
-            file_object.name_of(stream),
-            lambda view: in_thread(file_object.write_fully, stream, as_bytes(view), abandon=pipe),
-            flush=(lambda: in_thread(stream.flush, abandon=pipe)) if hasattr(stream, "flush") else None,
-        )
+        return _file_writer(stream, file_object.name_of(stream))
     raise TypeError(
         f"cannot write to a {type(stream).__name__}; give an anyio byte stream, an asyncio StreamWriter, "
         "a socket or a binary file object"
+    )
+
+
+def _file_reader(file: Any, name: str) -> Reader:
+    """A read from a pipe cannot be stopped, so a cancellation leaves it behind, with a private buffer."""
+    pipe = not file_object.is_seekable(file)
+    read = partial(in_thread, file_object.read_fully, file, abandon=pipe)
+    return Reader(name, read, keeps_buffers=pipe, file=None if pipe else file)
+
+
+def _file_writer(file: Any, name: str) -> Writer:
+    pipe = not file_object.is_seekable(file)
+    return Writer(
+        name,
+        lambda view: in_thread(file_object.write_fully, file, as_bytes(view), abandon=pipe),
+        _MOST_PER_TURN,
+        partial(in_thread, file.flush, abandon=pipe) if hasattr(file, "flush") else None,
     )
 
 
@@ -116,10 +127,6 @@ def bytes_left(file: Any) -> int:
     return max(0, int(end - position))
 
 
-def _name(stream: Any) -> str:
-    return "the socket" if isinstance(stream, socket.socket) else "the stream"
-
-
 def _is_async(method: Any) -> bool:
     import inspect
 
@@ -132,33 +139,59 @@ def _filling(receive: Callable[[int], Awaitable[Any]]) -> Callable[[memoryview],
             data = await receive(min(len(view), _MOST_PER_TURN))
         except anyio.EndOfStream:
             return 0
+        if isinstance(data, str):
+            raise TypeError("the stream gave text, not bytes; open it in binary mode")
         view[: len(data)] = data
         return len(data)
 
     return read_some
 
 
-async def _use_socket(
-    sock: socket.socket, move: Callable[..., int], ready: Callable[[Any], Awaitable[None]], view: memoryview
-) -> int:
-    """Leaves the socket's mode alone. One with a timeout would wait inside the call, so it is polled first."""
-    view = view[:_MOST_PER_TURN]
-    await (ready(sock) if sock.gettimeout() else anyio.lowlevel.checkpoint())
+# A socket's mode is left alone. One with a timeout would wait inside the call, so it is polled first.
+
+
+async def _receive_from_socket(sock: socket.socket, view: memoryview) -> int:
+    if sock.gettimeout():
+        await anyio.wait_readable(sock)
     while True:
         with suppress(BlockingIOError):
-            return move(view, *((len(view),) if ready is anyio.wait_readable else ()), socket.MSG_DONTWAIT)
-        await ready(sock)
+            return sock.recv_into(view, min(len(view), _MOST_PER_TURN), socket.MSG_DONTWAIT)
+        await anyio.wait_readable(sock)
 
 
 async def _send_to_socket(sock: socket.socket, view: memoryview) -> None:
     while len(view):
-        view = view[await _use_socket(sock, sock.send, anyio.wait_writable, view) :]
+        if sock.gettimeout():
+            await anyio.wait_writable(sock)
+        try:
+            view = view[sock.send(view, socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            await anyio.wait_writable(sock)
+
+
+async def _send_copy(send: Callable[[bytes], Awaitable[object]], view: memoryview) -> None:
+    while len(view):
+        count = await send(as_bytes(view))  # raw files and trio's sockets may take a part, and say how much
+        view = view[count if type(count) is int else len(view) :]
 
 
 async def _write_and_drain(writer: Any, view: memoryview) -> None:
-    for start in range(0, len(view), _MOST_PER_TURN):
-        writer.write(view[start : start + _MOST_PER_TURN])
-        await writer.drain()
+    writer.write(as_bytes(view))  # a transport may hold what it was given after it has drained
+    await writer.drain()
+
+
+def _is_tls_socket(stream: Any) -> bool:
+    ssl = sys.modules.get("ssl")
+    return ssl is not None and isinstance(stream, ssl.SSLSocket)
+
+
+class _TlsFile:
+    """A TLS socket takes no flags, and buffers beyond what `select` sees, so it is used as a pipe is."""
+
+    def __init__(self, sock: Any) -> None:
+        if sock.gettimeout() == 0:
+            raise ValueError("a TLS socket must be in blocking mode; or use anyio's TLSStream or asyncio's streams")
+        self.readinto, self.write = sock.recv_into, sock.sendall
 
 
 class _Unread:
@@ -178,10 +211,9 @@ class _Unread:
                 raise TypeError(f"a {type(stream).__name__} cannot keep unread bytes; wrap it in a generator") from None
 
     async def read(self, most: int) -> memoryview:
-        iterator: AsyncIterator[Any] = self._state[0] or aiter(self._stream)
+        iterator: AsyncIterator[Any] = aiter(self._stream) if self._state[0] is None else self._state[0]
         if iterator is not self._stream:
             self._state[0] = iterator
-        await anyio.lowlevel.checkpoint()
         while not len(self._state[1]):
             try:
                 item = await anext(iterator)
@@ -190,6 +222,8 @@ class _Unread:
             if not isinstance(item, bytes | bytearray | memoryview):
                 raise TypeError(f"the iterable gave a {type(item).__name__}, not bytes")
             self._state[1] = memoryview(bytes(item))
+            if not item:  # nothing else would let a cancellation in, if they never ended
+                await anyio.lowlevel.checkpoint()
         data: memoryview = self._state[1][:most]
         self._state[1] = self._state[1][most:] or memoryview(b"")
         return data
