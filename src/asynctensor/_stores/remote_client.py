@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,6 +15,7 @@ from asynctensor._stores.remote_errors import translated
 T = TypeVar("T")
 
 _VARIABLE_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_")
+_ENDPOINT = re.compile(r"(?<!metadata_)(?<!msi_)(endpoint|base_url)", re.IGNORECASE)
 _SECRET_WORDS = ("key", "secret", "token", "password", "authorization", "cookie", "service_account")
 # obstore's default of 30 s covers the body too. A download may be long, so only silence ends it.
 _READ_TIMEOUTS = {"timeout": "7d", "read_timeout": "30s"}
@@ -75,7 +77,7 @@ class Client:
         _Runtime.started = True
         given = self.options["client_options"]
         defaults: dict[str, Any] = {} if "timeout" in given else dict(_WRITE_TIMEOUTS if writing else _READ_TIMEOUTS)
-        endpoints = [value for key, value in (self._variables | self.options).items() if "endpoint" in key.lower()]
+        endpoints = [value for key, value in (self._variables | self.options).items() if _ENDPOINT.search(key)]
         if any(str(each).lower().startswith("http://") for each in (self.url, *endpoints)):
             defaults["allow_http"] = True  # the caller wrote it out
         options = self.options | {"client_options": defaults | given}

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -36,13 +37,13 @@ def open_object(remote: RemoteObject) -> Source:
     return _SpooledSource(remote, remote.get())
 
 
-def _retrying(action: Callable[[], T]) -> T:
+def _retrying(action: Callable[[], T], faults: tuple[int, ...] = (errno.EPROTO,)) -> T:
     """obstore repeats a request that fails. This repeats one whose reply was short."""
     for attempt in range(_ATTEMPTS - 1):
         try:
             return action()
         except OSError as error:
-            if error.errno != errno.EPROTO:
+            if error.errno not in faults:
                 raise
         time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.5, 1.5))
     return action()
@@ -60,6 +61,8 @@ class _RemoteSource(Source):
     pool = unbounded
     waits_on_peer = True
     smallest_gap = MIB
+    piece_bytes = 4 * MIB
+    _request_bytes = 16 * MIB
 
     def __init__(self, remote: RemoteObject, first_reply: Any) -> None:
         self.name, self._remote = remote.name, remote
@@ -73,20 +76,29 @@ class _RemoteSource(Source):
     def _range(self, offset: int, nbytes: int) -> memoryview:
         if offset + nbytes > self.size:
             raise self.cut_short(self.size, offset + nbytes)
-        return _retrying(lambda: self._fetch(offset, offset + nbytes)) if nbytes else memoryview(b"")
+        if not nbytes:
+            return memoryview(b"")
+        # obstore resumes a cut reply by asking for a range, which the server may not serve.
+        return _retrying(lambda: self._fetch(offset, offset + nbytes), (errno.EPROTO, errno.ESPIPE))
 
     def read(self, offset: int, nbytes: int) -> bytes:
         return bytes(self._range(offset, nbytes))
 
     def read_into(self, offset: int, views: Sequence[memoryview], halt: Future[None]) -> Steps[None]:
-        reply = submit(unbounded, self._range, offset, sum(map(len, views)))
-        yield from first_of(reply, halt)
-        if not reply.done():
-            raise Halted
-        data = np.frombuffer(reply.result(), np.uint8)
-        for view in views:
-            np.copyto(np.frombuffer(view, np.uint8), data[: len(view)])  # NumPy lets go of the GIL for the copy
-            data = data[len(view) :]
+        end, most = offset + sum(map(len, views)), self._request_bytes
+        replies = [submit(unbounded, self._range, low, min(most, end - low)) for low in range(offset, end, most)]
+        targets = deque(np.frombuffer(view, np.uint8) for view in views)
+        for reply in replies:
+            yield from first_of(reply, halt)
+            if not reply.done():
+                raise Halted
+            data = np.frombuffer(reply.result(), np.uint8)
+            while len(data):
+                target = targets.popleft()
+                count = min(len(target), len(data))
+                target[:count], data = data[:count], data[count:]  # NumPy lets go of the GIL for the copy
+                if count < len(target):
+                    targets.appendleft(target[count:])
 
     def _get_same_version(self, **options: Any) -> Any:
         """None if that version is no longer what the server gives."""
@@ -110,7 +122,8 @@ class _RangedSource(_RemoteSource):
 
     def __init__(self, remote: RemoteObject, first_reply: Any) -> None:
         super().__init__(remote, first_reply)
-        self.piece_bytes = 4 * MIB if self.size >= 32 * MIB else MIB
+        if self.size < 64 * MIB:  # too few pieces to fill the window
+            self._request_bytes = 2 * MIB if self.size >= 32 * MIB else MIB
         tag, version_id = first_reply.meta["e_tag"], first_reply.meta["version"]
         # A web server may redirect to another, with other tags, so there only the replies are compared.
         self._pins: list[dict[str, str]] = [{"if_match": tag} if tag and not remote.client.is_web else {}]
@@ -138,7 +151,6 @@ class _RangedSource(_RemoteSource):
 class _SpooledSource(_RemoteSource):
     """Downloads as far as has been asked for, into a file without a name, since formats read out of order."""
 
-    piece_bytes = 4 * MIB
     window = 3
 
     def __init__(self, remote: RemoteObject, first_reply: Any) -> None:
