@@ -12,8 +12,9 @@ def checked_layout(shape: int | Iterable[int], strides: int | Iterable[int], off
     strides = as_ints(strides, "strides")
     if len(strides) != len(shape):
         raise ValueError(f"shape {shape} has {len(shape)} dims, but strides {strides} has {len(strides)}")
-    if any(abs(stride) > INT64_MAX for stride in strides):
-        raise ValueError(f"strides {strides} do not fit in 64 bits")
+    for stride in strides:
+        if abs(stride) > INT64_MAX:
+            raise ValueError(f"strides {strides} do not fit in 64 bits")
     return Layout(shape, strides, as_int(offset, "an offset"))
 
 

@@ -59,12 +59,18 @@ def as_ints(values: int | Iterable[int], what: str) -> tuple[int, ...]:
 
 def checked_shape(shape: int | Iterable[int]) -> tuple[int, ...]:
     """``shape`` as a tuple of ints, if a tensor can have it."""
-    sizes = as_ints(shape, "a shape")
-    check_rank(len(sizes))
-    if sizes and min(sizes) < 0:
-        raise ValueError(f"shape {sizes} has a negative size")
+    return valid_shape(as_ints(shape, "a shape"))
+
+
+def valid_shape(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """As ``checked_shape``, for sizes that are plain ints already."""
+    if len(sizes) > MAX_RANK:
+        check_rank(len(sizes))
+    for size in sizes:
+        if size < 0:
+            raise ValueError(f"shape {sizes} has a negative size")
     # Zeros are skipped, since the other sizes still multiply into the strides.
-    if prod(filter(None, sizes)) > INT64_MAX:
+    if (prod(sizes) or prod(filter(None, sizes))) > INT64_MAX:
         raise ValueError(f"shape {sizes} is too large: its sizes multiply to more than {INT64_MAX}")
     return sizes
 

@@ -75,13 +75,17 @@ def squeeze(layout: Layout, dim: int | Iterable[int] | None = None) -> Layout:
 def _inferred(shape: tuple[int, ...], old_shape: tuple[int, ...], count: int) -> tuple[int, ...]:
     """``shape`` with its -1 filled in so that it holds ``count`` elements."""
     check_rank(len(shape))
-    if shape.count(-1) > 1 or (shape and min(shape) < -1):
-        raise ValueError(f"shape {shape} may have one -1 and no other negative size")
-    if -1 in shape:
+    unknown = None
+    for dim, size in enumerate(shape):
+        if size < 0:
+            if size != -1 or unknown is not None:
+                raise ValueError(f"shape {shape} may have one -1 and no other negative size")
+            unknown = dim
+    if unknown is not None:
         known = -prod(shape)
         if known and count % known == 0:
             sizes = list(shape)
-            sizes[shape.index(-1)] = count // known
+            sizes[unknown] = count // known
             return tuple(sizes)
         if known == count == 0:
             raise ValueError(f"the -1 in shape {shape} could be any size, since shape {old_shape} has 0 elements")

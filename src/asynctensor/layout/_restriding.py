@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from asynctensor.layout._bounds import checked_layout
-from asynctensor.layout._dims import as_int, as_ints, checked_shape, wrap_dim
+from asynctensor.layout._dims import as_int, as_ints, valid_shape, wrap_dim
 from asynctensor.layout._layout import Layout
 
 
@@ -47,6 +47,8 @@ def broadcast_to(layout: Layout, shape: int | Iterable[int]) -> Layout:
         raise ValueError(f"cannot broadcast shape {old_shape} to {wanted}, which has fewer dims")
     if -1 in wanted[:added]:
         raise ValueError(f"cannot broadcast shape {old_shape} to {wanted}: a new leading dim has no size to keep")
+    if wanted[added:] == old_shape:  # the usual case, which is spared the loop
+        return Layout(valid_shape(wanted), (0,) * added + old_strides, offset)
     sizes, strides = list(wanted), [0] * len(wanted)
     for dim, size in enumerate(old_shape, added):
         if wanted[dim] == size or wanted[dim] == -1:
@@ -56,7 +58,7 @@ def broadcast_to(layout: Layout, shape: int | Iterable[int]) -> Layout:
                 f"cannot broadcast shape {old_shape} to {wanted}: dim {dim - added} has size {size}, "
                 f"not 1 or {wanted[dim]}"
             )
-    return Layout(checked_shape(sizes), tuple(strides), offset)
+    return Layout(valid_shape(tuple(sizes)), tuple(strides), offset)
 
 
 def diagonal(layout: Layout, offset: int = 0, a: int = 0, b: int = 1) -> Layout:
@@ -68,9 +70,10 @@ def diagonal(layout: Layout, offset: int = 0, a: int = 0, b: int = 1) -> Layout:
         raise ValueError(f"a diagonal needs two different dims, but both are dim {a}")
     skip_a, skip_b = (0, offset) if offset > 0 else (-offset, 0)
     sizes, steps = list(shape), list(strides)
-    for dim in (a, b) if a > b else (b, a):
-        del sizes[dim], steps[dim]
-    sizes.append(max(0, min(shape[a] - skip_a, shape[b] - skip_b)))
+    inner, outer = (a, b) if a > b else (b, a)
+    del sizes[inner], steps[inner], sizes[outer], steps[outer]
+    length = min(shape[a] - skip_a, shape[b] - skip_b)
+    sizes.append(length if length > 0 else 0)
     steps.append(strides[a] + strides[b])
     if 0 not in sizes:
         start += skip_a * strides[a] + skip_b * strides[b]
