@@ -4,13 +4,16 @@ import errno
 import os
 import random
 import stat
+import threading
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import asynctensor as at
 from asynctensor._stores.local_sink import LocalSink
+from asynctensor._tensor.offload_file import OffloadFile
 from tests.support import MIB, ROOT, assert_same, eventually, held_stream, noise, pattern, run_python
 from tests.tensor.making import counting, tensor_on
 
@@ -106,22 +109,37 @@ def flip(position):
     [(flip(5000), at.ChecksumError), (flip(100), at.ChecksumError), (lambda data: data[:-1], at.FormatError)],
     ids=["data", "header", "truncated"],
 )
-def test_a_damaged_file_fails_the_reload_and_what_follows_it(place, tmp_path, damage, kind):
+def test_a_damaged_file_fails_the_reload_until_it_is_mended(place, tmp_path, damage, kind):
     path, tensor = tmp_path / "x", tensor_on(place, noise(2000))
     tensor.offload(path).result()
     whole = path.read_bytes()
     path.write_bytes(damage(whole))
     with pytest.raises(kind, match=str(path)):
         tensor.reload().result()
-    for follower in (lambda: at.tensor_copy(tensor), lambda: at.tensor_copy(noise(2000, 1), out=tensor)):
-        reload = tensor.reload()
-        with pytest.raises(ValueError, match=str(path)):  # at the call, if the reload has failed by then
-            follower().result()
-        with pytest.raises(kind):
-            reload.result()
     path.write_bytes(whole)
     tensor.reload().result()
     assert_same(tensor, noise(2000))
+
+
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_transfers_queued_behind_a_reload_share_its_fate(place, tmp_path, monkeypatch, is_missing):
+    tensor, gate, really_open = tensor_on(place, noise(2000)), threading.Event(), OffloadFile.open
+    tensor.offload(tmp_path / "x").result()
+    if is_missing:
+        (tmp_path / "x").unlink()
+    monkeypatch.setattr(OffloadFile, "open", lambda file: gate.wait(60) and really_open(file))
+    reload, read = tensor.reload(), at.tensor_copy(tensor[1:], "cpu")
+    queued = [reload, read, at.save(tensor, tmp_path / "y"), at.tensor_copy(noise(2000, 1), out=tensor)]
+    queued += [at.flatten([tensor]), tensor.offload(), tensor.reload()]
+    gate.set()
+    for each in queued:
+        with pytest.raises(FileNotFoundError) if is_missing else nullcontext():
+            each.result()
+    if is_missing:
+        assert (tensor.storage.file_path, (tmp_path / "y").exists()) == (str(tmp_path / "x"), False)
+    else:
+        assert_same(read.result(), noise(2000)[1:])
+        assert_same(tensor, noise(2000, 1))
 
 
 def test_a_missing_or_replaced_file_is_an_error(tmp_path):
