@@ -226,6 +226,7 @@ def test_wrong_options(tmp_path, options, error, message):
         (-1, {}, ValueError, "step is -1"),
         ("1", {}, TypeError, "step must be a whole number"),
         (True, {}, TypeError, "step must be a whole number"),
+        (1, {"a": [{1.5: 0}]}, TypeError, "has the key 1.5"),
         (1, {"hook": print}, TypeError, "'hook' is a"),
         (1, {"x": torch.empty(2, device="meta")}, ValueError, "'x' cannot be used"),
         (1, {"x": np.array([None])}, TypeError, "'x' cannot be used"),

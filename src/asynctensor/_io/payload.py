@@ -21,6 +21,9 @@ from asynctensor._trees.objects import KEPT, StoredObject
 from asynctensor._trees.walk import PLAIN_TYPES, Branch, Slot, child_name, is_flat, nodes
 from asynctensor.layout._dtypes import DType
 
+_ORDINARY_KEYS = frozenset({str, int})
+_ORDINARY_LEAVES = frozenset({Slot, type(None), bool, int, float, str, bytes})
+
 
 @dataclass
 class Payload:
@@ -62,8 +65,10 @@ class CapturedPayload(Payload):
         super().__init__(captured.skeleton, list(_entries(captured, wanted)), captured.regions)
         self.streams = streams
         self.object_states: list[ObjectState] = []
-        self._objects = [] if is_flat(self.skeleton) else self._set_objects_aside()
-        self.description()
+        self._objects: list[tuple[str | None, Branch, StoredObject]] = []
+        if not _is_ordinary(self.skeleton):
+            self._objects = self._set_objects_aside()
+            self.description()
         self.marks: list[Mark] = streams.marks()
         self._states: list[Job[dict[str, Any]]] = []
         self._versions_noted = False
@@ -79,8 +84,6 @@ class CapturedPayload(Payload):
             return branch
 
         self.skeleton = replaced(None, self.skeleton)
-        if not _may_hold_objects(self.skeleton):
-            return objects
         for name, node in nodes(self.skeleton):
             if type(node) is Branch:
                 parent = None if node is self.skeleton else name
@@ -156,11 +159,15 @@ class CapturedPayload(Payload):
         self.regions += inner.regions
 
 
-def _may_hold_objects(node: Any) -> bool:
-    """Several times quicker than naming every node, and a checkpoint's caller is waiting."""
+def _is_ordinary(node: Any) -> bool:
+    """Whether it plainly holds no stored object and nothing that a file cannot. A checkpoint's caller is waiting."""
     if type(node) is not Branch:
-        return not isinstance(node, PLAIN_TYPES)
-    return any(_may_hold_objects(child) for child in node.children if type(child) is not Slot)
+        return type(node) in _ORDINARY_LEAVES
+    return (
+        _ORDINARY_KEYS.issuperset(map(type, node.keys))
+        and (_ORDINARY_LEAVES.issuperset(map(type, node.children)) or all(map(_is_ordinary, node.children)))
+        and _is_ordinary(node.metadata)
+    )
 
 
 def _entries(captured: Captured, wanted: DType | None) -> Iterator[Entry]:

@@ -49,15 +49,20 @@ class SnapshotMemory:
         self._mode = mode
         self._on_device: dict[Place, Region] = {}
         self._on_host: _HostMemory | None = None
+        self._last: tuple[object, dict[int, Region]] | None = None
 
     def free(self) -> None:
-        self._on_device, self._on_host = {}, None
+        self._on_device, self._on_host, self._last = {}, None, None
 
     def assign(self, payload: CapturedPayload, files: Sequence[Sequence[int]]) -> tuple[dict[int, Region], bool]:
         """Where to copy each row of `files`, and whether any that may change is left without a copy. It may block."""
         regions, frameworks = payload.regions, payload.captured.frameworks
         immutable = JAX if self._mode == "auto" else None
         rows = [row for file in files for row in file if regions[row].nbytes and frameworks[row] is not immutable]
+        layout = (files, rows, [(each.place, each.shape, each.dtype) for each in payload.captured.regions])
+        if self._last is not None and self._last[0] == layout:  # as in most saves, and the caller is waiting
+            return self._last[1], False
+        self._last = None
         copies: dict[int, Region] = {}
         if self._mode in ("auto", "device"):
             by_device: defaultdict[Place, list[int]] = defaultdict(list)
@@ -70,7 +75,10 @@ class SnapshotMemory:
         if self._mode != "none" and len(copies) < len(rows):
             with suppress(OSError, MemoryError):
                 copies |= self._assign_on_host(payload, files, [row for row in rows if row not in copies])
-        return copies, len(copies) < len(rows)
+        if len(copies) < len(rows):
+            return copies, True
+        self._last = (layout, copies)
+        return copies, False
 
     def _assign_on_device(self, payload: CapturedPayload, place: Place, rows: list[int]) -> dict[int, Region]:
         regions = payload.regions
