@@ -91,6 +91,14 @@ async def test_elements_that_straddle_pieces_and_a_small_pool(device, tiny_chunk
     assert_same((await at.receive(stream, device))["w"], wide)
 
 
+@pytest.mark.parametrize("checksum", [False, True])
+async def test_large_host_arrays_across_the_borders_of_their_larger_pieces(checksum):
+    tree = {"a": noise(17 * MIB + 1), "b": noise(5), "c": noise(16 * MIB, seed=1)}
+    received = await at.receive(items(await encoded(tree, checksum=checksum), MIB + 1))
+    for name, array in tree.items():
+        assert_same(received[name], array)
+
+
 async def test_many_small_tensors(place):
     tree = {str(index): noise(KIB + index, index) for index in range(1500)}
     received = await at.receive(items(await encoded(await at.tensor_copy(tree, place)), MIB), place)

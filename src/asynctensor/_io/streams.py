@@ -2,13 +2,15 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
+from asynctensor._devices.place import Place
 from asynctensor._engine import order
 from asynctensor._engine.pipeline import MOST_VIEWS, Route
+from asynctensor._engine.region import Region
 from asynctensor._errors import LimitError, MismatchError
 from asynctensor._formats import safetensors
 from asynctensor._formats.table import MAX_HEADER_BYTES, Table, checked_nbytes
@@ -87,7 +89,8 @@ def start_sending(
             rows, tree = range(len(payload.entries)), payload.description()
             image = safetensors_image(payload, rows, {}, checksum=checksum, tree=tree, alignment=_MESSAGE_ALIGNMENT)
         sink.size = image.nbytes
-        if _goes_in_place(image):
+        casts = any(region.dtype is not dtype for region, dtype in zip(image.regions, image.dtypes, strict=True))
+        if not casts and _goes_in_place(image.regions, list(accumulate(region.nbytes for region in image.regions))):
             sink.piece_bytes = IN_PLACE_PIECE_BYTES
         yield from write_image(Route(job, payload.marks), image, sink, gathered)
 
@@ -103,14 +106,12 @@ def _check_unchanged(released: Future[None], payload: CapturedPayload) -> None:
         payload.captured.check_versions()
 
 
-def _goes_in_place(image: Image) -> bool:
-    """Whether every large piece would be sent from the arrays themselves, without a buffer."""
-    ends = list(accumulate(region.nbytes for region in image.regions))
+def _goes_in_place(regions: Iterable[Region], offsets: Sequence[int]) -> bool:
+    """Whether every large piece would move without a buffer. `offsets` are those of the tensors, in order."""
     most = MOST_VIEWS - 2  # the header, and a tensor cut by the piece's end
-    return all(
-        region.place.is_host and region.strides is None and region.dtype is dtype and not region.flags
-        for region, dtype in zip(image.regions, image.dtypes, strict=True)
-    ) and all(last - first >= IN_PLACE_PIECE_BYTES for first, last in zip(ends, ends[most:], strict=False))
+    return all(region.place.is_host and region.strides is None and not region.flags for region in regions) and all(
+        last - first >= IN_PLACE_PIECE_BYTES for first, last in zip(offsets, offsets[most:], strict=False)
+    )
 
 
 async def tensor_from_stream(
@@ -182,6 +183,8 @@ class Message:
         self.source, self._limit = StreamSource(stream), _Limit(max_bytes)
         self._reader = TreeReader(place, framework=framework, out=out, cast=cast)
         self._targets = self._reader.out.regions if self._reader.out else []
+        on_host = out is not None or Place(place).is_host  # `_goes_in_place` looks at `out`
+        self._may_go_in_place = on_host and not cast and not self.source.keeps_buffers
         if max_bytes is None and out is not None:
             self._limit.fit_to(sum(each.size * (8 if cast else each.dtype.itemsize) for each in self._targets))
 
@@ -207,6 +210,8 @@ class Message:
         table, source.size = safetensors.parse_header(header, source.name)
         self._limit.check_whole(source)
         self._limit.check_data(source.size - safetensors.PREFIX_BYTES - len(header), source.name)
+        if self._may_go_in_place and _goes_in_place(self._targets, sorted(table.offsets)):
+            source.piece_bytes = IN_PLACE_PIECE_BYTES
         return (yield from self._reader.read(job, Catalog.of_file(OpenFile(source, table))))
 
 

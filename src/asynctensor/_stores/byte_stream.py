@@ -19,11 +19,11 @@ from asynctensor._stores.sequence import Request, Sequencer, SequentialSink, Seq
 
 T = TypeVar("T")
 
-PRIVATE_PIECE_BYTES = MIB  # where a piece may need a buffer, which a stalled peer would hold
+_PRIVATE_PIECE_BYTES = MIB  # where a piece may need a buffer, which a stalled peer would hold
 IN_PLACE_PIECE_BYTES = 16 * MIB  # where none does: each piece costs the loop a round trip to a lane
 _GROWTH_BYTES = 64 * KIB
 _JOINED_BYTES = 128 * KIB
-_LONGEST_TURN_NS = 1_000_000
+_LONGEST_TURN_NS = 2_000_000
 
 _being_read: set[int] = set()
 
@@ -117,7 +117,7 @@ class StreamSource(SequentialSource):
 
 class StreamSink(SequentialSink):
     keeps_buffers = False  # its writer copies what a transport might keep
-    piece_bytes = PRIVATE_PIECE_BYTES
+    piece_bytes = _PRIVATE_PIECE_BYTES
     size: int  # of the whole message
 
     def __init__(self, stream: Any) -> None:
