@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import asynctensor as at
-from benchmarks.measure import files_of, in_turns, summary, target, ticker
+from benchmarks.measure import files_of, summary, target, ticker
 
 
 class DictTable:
@@ -67,12 +67,12 @@ def values_for(keys, width):
 
 
 def fill(tables, keys, args):
-    """The seconds that each spends in `put`."""
+    """The seconds that each of `tables` spends in `put`. `keys` has an array for each."""
     seconds = dict.fromkeys(tables, 0.0)
-    for start in range(0, len(keys), args.batch):
-        batch = keys[start : start + args.batch]
-        values = values_for(batch, args.width)
+    for start in range(0, args.keys, args.batch):
         for name, table in tables.items():
+            batch = keys[name][start : start + args.batch]
+            values = values_for(batch, args.width)
             began = time.perf_counter()
             table.put(batch, values)
             seconds[name] += time.perf_counter() - began
@@ -81,25 +81,29 @@ def fill(tables, keys, args):
 
 def bytes_beyond_rows(table, keys, args):
     before = resident_bytes()
-    fill({"": table}, keys, args)
+    fill({"": table}, {"": keys}, args)
     return (resident_bytes() - before) / len(keys) - 4 * args.width
 
 
-def time_batches(tables, keys, args):
-    """Timings of `get` and of `put`, for batches of present keys drawn at random. No batch is used twice."""
-    random, seconds = np.random.default_rng(1), {(name, call): [] for name in tables for call in ("get", "put")}
-
-    def check(_, rows):
-        assert rows is None or np.array_equal(rows, values)
-
+def compare(tables, keys, args):
+    """Fill the tables, then time batches of present keys drawn at random. No batch is used twice."""
+    filled = fill(tables, keys, args)
+    random, seconds = np.random.default_rng(1), {name: {"get": [], "put": []} for name in tables}
     for call in ("get", "put") * args.rounds:
-        batch = keys[random.integers(0, len(keys), args.batch)]
-        values = values_for(batch, args.width)
-        given = (batch,) if call == "get" else (batch, values)
-        calls = {name: partial(getattr(table, call), *given) for name, table in tables.items()}
-        for name, timing in in_turns(calls, rounds=1, check=check).items():
-            seconds[name, call].append(timing.median)
-    return {key: summary(each) for key, each in seconds.items()}
+        drawn = random.integers(0, args.keys, args.batch)
+        for name, table in tables.items():
+            batch = keys[name][drawn]
+            values = values_for(batch, args.width)
+            began = time.perf_counter()
+            rows = table.get(batch) if call == "get" else table.put(batch, values)
+            seconds[name][call].append(time.perf_counter() - began)
+            assert call == "put" or np.array_equal(rows, values)
+    medians = {}
+    for name in tables:
+        get, put = map(summary, seconds[name].values())
+        print(f"{name}: fill {filled[name]:.3g} s, get {get}, put {put}")
+        medians[name] = np.array([get.median, put.median, filled[name]])
+    return medians
 
 
 def checkpoint_share(table, keys, args):
@@ -117,7 +121,8 @@ def checkpoint_share(table, keys, args):
 async def longest_stall(table):
     async with ticker() as delays:
         await table.reserve(2 * len(table))
-        await table.export()
+        data = await table.export()  # kept, since freeing it is the caller's own time
+    assert len(data.keys) == len(table)
     return max(delays)
 
 
@@ -127,22 +132,16 @@ def main(args):
     Blocking(args.width).get(keys[:10])  # imports and threads are no part of a table's memory
     makers = {"MapTensor": partial(Blocking, args.width), "dict": partial(DictTable, args.keys, args.width)}
     overhead = {name: bytes_beyond_rows(make(), keys, args) for name, make in makers.items()}
+    print("bytes a key beyond the rows: " + ", ".join(f"{name} {each:.1f}" for name, each in overhead.items()))
     tables = {name: make() for name, make in makers.items()}
-    filled = fill(tables, keys, args)
-    timings = time_batches(tables, keys, args)
-    for name, seconds in filled.items():
-        print(f"{name}: fill {seconds:.3g} s, get {timings[name, 'get']}, put {timings[name, 'put']}, ", end="")
-        print(f"{overhead[name]:.1f} bytes a key beyond the rows")
+    seconds = compare(tables, dict.fromkeys(tables, keys), args)
+    get, put, put_new = seconds["dict"] / seconds["MapTensor"]
     ours = tables["MapTensor"].table
     del tables
-
-    def speedup(call):
-        return timings["dict", call].median / timings["MapTensor", call].median
-
     met = [
-        target("get, against the dict", speedup("get"), at_least=5, unit="x"),
-        target("put of present keys, against the dict", speedup("put"), at_least=3, unit="x"),
-        target("put of new keys, against the dict", filled["dict"] / filled["MapTensor"], at_least=3, unit="x"),
+        target("get, against the dict", get, at_least=5, unit="x"),
+        target("put of present keys, against the dict", put, at_least=3, unit="x"),
+        target("put of new keys, growth included, against the dict", put_new, at_least=3, unit="x"),
         target("bytes a key beyond the rows", overhead["MapTensor"], at_most=48),
         target("an incremental checkpoint", checkpoint_share(ours, keys, args), at_most=3, unit="%"),
     ]
@@ -150,13 +149,11 @@ def main(args):
     print(f"longest stall of the loop while the table doubles and exports: {stall * 1e3:.3g} ms")
     del ours
 
-    for name, awkward in {"sequential": np.arange(args.keys), "multiples of 2^32": np.arange(args.keys) << 32}.items():
-        table = Blocking(args.width)
-        seconds = fill({name: table}, awkward, args)[name]
-        theirs = time_batches({name: table}, awkward, args)
-        print(f"{name}: fill {seconds:.3g} s, get {theirs[name, 'get']}, put {theirs[name, 'put']}")
-        ratios = [theirs[name, call].median / timings["MapTensor", call].median for call in ("get", "put")]
-        worst = max(seconds / filled["MapTensor"], *ratios)
+    awkward = {"sequential keys": np.arange(args.keys), "multiples of 2^32": np.arange(args.keys) << 32}
+    patterns = {"random keys": keys, **awkward}
+    seconds = compare({name: Blocking(args.width) for name in patterns}, patterns, args)
+    for name in awkward:
+        worst = max(seconds[name] / seconds["random keys"])
         met.append(target(f"{name}, the worst time against random keys", worst, at_most=2, unit="x"))
     return all(met)
 

@@ -55,3 +55,14 @@ def test_growth_keeps_the_contents_and_every_view(viewed):
         views += [column.array[count - 1]] if viewed else []
     assert column.array[[9, 99_999, 399_999, 999_999], 2].tolist() == [10, 100_000, 400_000, 1_000_000]
     assert [view[0] for view in views] == ([10, 100_000, 400_000, 1_000_000] if viewed else [])
+
+
+def test_a_table_that_grows_across_blocks_finds_every_key():
+    table, keys = KeyTable({}), np.random.default_rng(1).permutation(600_000) * 3
+    for batch in np.split(keys, 12):
+        _, ends = table.search(batch)
+        table.make_room(len(batch))
+        table.add(batch, ends)
+    assert np.array_equal(table.find(keys), np.arange(len(keys)))
+    assert table.find(keys + 1).max() == -1
+    assert np.count_nonzero(table._index._slots >= 0) == len(keys)

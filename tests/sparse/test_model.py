@@ -192,9 +192,10 @@ class Machine:
             self.check()
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_table_follows_the_rules(seed, place, tmp_path):
-    Machine(seed, place, tmp_path).run(150)
+@pytest.mark.parametrize("variant", range(4))
+def test_a_table_follows_the_rules(variant, place, tmp_path):
+    first_seed = {"cpu": 0, "pinned": 4}.get(place, 8)  # twelve seeds give every combination of the filters
+    Machine(first_seed + variant, place, tmp_path).run(150)
 
 
 @pytest.mark.parametrize("seed", [6, 7])

@@ -5,6 +5,7 @@ reserved, and slots are small enough to leave most of them empty, which keeps th
 """
 
 import os
+from collections.abc import Iterator
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -19,17 +20,24 @@ _REMOVED = -2
 _MOST_LOAD = 0.4
 _BLOCK = 1 << 16  # keys at a time, so that temporaries stay in the cache
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
-_HALF = np.uint64(32)
+_FOLD = np.uint64(29)  # not 32, which would cancel ids whose halves are equal
 # Random, so that no set of ids is slow in every run. No result depends on it.
 _SALT = np.uint64(int.from_bytes(os.urandom(8)) | 1)
 
 
 def _hashed(keys: Keys, bits: int, salt: np.uint64 = _SALT) -> Positions:
-    mixed = keys.view(np.uint64) * salt
-    mixed ^= mixed >> _HALF
+    """A product mixes only upwards, so each comes after a fold of the high bits onto the low."""
+    mixed = keys.view(np.uint64) >> _FOLD
+    mixed ^= keys.view(np.uint64)
+    mixed *= salt
+    mixed ^= mixed >> _FOLD
     mixed *= _MIXER
     mixed >>= np.uint64(64 - bits)
     return mixed.view(np.intp)
+
+
+def _blocks(length: int) -> Iterator[slice]:
+    return (slice(start, start + _BLOCK) for start in range(0, length, _BLOCK))
 
 
 class KeyIndex:
@@ -41,18 +49,20 @@ class KeyIndex:
         self._has_removed = False
         self.room = int(len(self._slots) * _MOST_LOAD)  # a removal gives none back, as its slot is not empty
 
-    def find(self, keys: Keys, stored: Keys) -> Positions:
-        """The position of each key in `stored`, or ABSENT."""
+    def find(self, keys: Keys, stored: Keys, ends: Positions | None = None) -> Positions:
+        """The position of each key in `stored`, or ABSENT. `ends` is filled with the slot where each search ended."""
         positions = np.empty(len(keys), np.intp)
-        for start in range(0, len(keys), _BLOCK):
-            self._find(keys[start : start + _BLOCK], stored, positions[start : start + _BLOCK])
+        for block in _blocks(len(keys)):
+            self._find(keys[block], stored, positions[block], None if ends is None else ends[block])
         return positions
 
-    def _find(self, keys: Keys, stored: Keys, positions: Positions) -> None:
+    def _find(self, keys: Keys, stored: Keys, positions: Positions, ends: Positions | None) -> None:
         at = _hashed(keys, self._bits)
         positions[:] = self._slots.take(at, mode="clip")
         found, unsettled = positions, None
         for step in count(1):
+            if ends is not None:
+                ends[slice(None) if unsettled is None else unsettled] = at
             others = stored.take(found, mode="clip") != keys
             others &= found != ABSENT
             if self._has_removed:
@@ -64,11 +74,36 @@ class KeyIndex:
             keys, at = keys.take(again), self._stepped(at.take(again), step)
             positions[unsettled] = found = self._slots.take(at, mode="clip").astype(np.intp)
 
-    def add(self, keys: Keys, positions: Positions) -> None:
-        """For distinct keys that are absent, and no more than `room`."""
+    def fill(self, stored: Keys, positions: Positions) -> None:
+        """For a new index. Sorted by slot, the writes are sequential and the collisions are neighbours."""
+        if self._bits >= 32 or len(stored) >= 2**32:
+            return self.add(stored.take(positions), positions)
+        self.room -= len(positions)
+        packed = np.empty(len(positions), np.intp)
+        for block in _blocks(len(positions)):
+            packed[block] = _hashed(stored.take(positions[block]), self._bits) << 32 | positions[block]
+        packed.sort()
+        displaced = np.zeros(len(packed), bool)
+        for block in _blocks(len(packed)):
+            at = packed[block.start : block.stop + 1] >> 32
+            displaced[block.start : block.start + len(at) - 1] = at[:-1] == at[1:]  # the last write wins
+            self._slots[at[:_BLOCK]] = packed[block].astype(np.int32)
+        losers = packed.compress(displaced) & 0xFFFFFFFF
+        for block in _blocks(len(losers)):
+            self._add(stored.take(losers[block]), losers[block])
+
+    def add(self, keys: Keys, positions: Positions, ends: Positions | None = None) -> None:
+        """For distinct keys that are absent, and no more than `room`.
+
+        `ends` from a `find` since the last `add` are empty slots, which saves nearly all keys a second search.
+        """
         self.room -= len(keys)
-        for start in range(0, len(keys), _BLOCK):
-            self._add(keys[start : start + _BLOCK], positions[start : start + _BLOCK])
+        if ends is not None:
+            self._slots[ends] = claims = positions.astype(self._slots.dtype)
+            (lost,) = (self._slots.take(ends, mode="clip") != claims).nonzero()
+            keys, positions = keys.take(lost), positions.take(lost)
+        for block in _blocks(len(keys)):
+            self._add(keys[block], positions[block])
 
     def _add(self, keys: Keys, positions: Positions) -> None:
         slots, at = self._slots, _hashed(keys, self._bits)

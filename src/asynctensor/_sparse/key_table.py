@@ -38,6 +38,13 @@ class KeyTable:
     def find(self, keys: Keys) -> Positions:
         return self._index.find(keys, self["keys"]) if self.count else np.full(len(keys), ABSENT, np.intp)
 
+    def search(self, keys: Keys) -> tuple[Positions, Positions | None]:
+        """As `find`, with the `ends` that speed up an `add` of the absent ones, unless the index may grow first."""
+        if not (self.count and self.has_room(len(keys))):
+            return self.find(keys), None
+        ends = np.empty(len(keys), np.intp)
+        return self._index.find(keys, self["keys"], ends), ends
+
     def is_used(self) -> npt.NDArray[np.bool_]:
         return self._changed.array[: self.extent] >= 0
 
@@ -65,8 +72,8 @@ class KeyTable:
             column.reserve(extent)
 
     def _reindex(self, keys_wanted: int) -> None:
-        index, used = KeyIndex(keys_wanted), self.used()
-        index.add(self["keys"] if len(used) == self.extent else self["keys"][used], used)
+        index = KeyIndex(keys_wanted)
+        index.fill(self["keys"], self.used())
         self._index = index
 
     def next_positions(self, count: int) -> Positions:
@@ -75,11 +82,11 @@ class KeyTable:
         fresh = np.arange(self.extent, self.extent + count - free)
         return np.concatenate([self._free.array[max(0, free - count) : free], fresh]) if free else fresh
 
-    def add(self, keys: Keys, **columns: Any) -> Positions:
+    def add(self, keys: Keys, ends: Positions | None = None, /, **columns: Any) -> Positions:
         """For distinct keys that are absent, after `make_room`."""
         positions = self.next_positions(len(keys))
         where = slice(self.extent, self.extent + len(keys)) if self.extent == self.count else positions
-        self._index.add(keys, positions)
+        self._index.add(keys, positions, ends)
         self.count += len(keys)
         self.extent = max(self.extent, self.count)
         self.change(where, keys=keys, **columns)

@@ -76,12 +76,12 @@ class Table:
         yield from _make_room_in(self.pending, int(np.count_nonzero(waits & ~is_counted)))
         yield from self._write_new(route, block_of(first[~waits] if len(admitted) < len(keys) else first))
         route.job.check()
-        self._admit(admitted, self.period, self.clock)
+        self._admit(admitted, None, self.period, self.clock)
         self.pending.change(counted[waits & is_counted], counts=counts[waits & is_counted])
         self.pending.add(keys[waits & ~is_counted], counts=counts[waits & ~is_counted])
 
     def put(self, route: Route, keys: Keys, values: Region) -> Steps[None]:
-        positions = self.live.find(keys)
+        positions, ends = self.live.search(keys)
         present = positions != ABSENT
         chosen: Positions | None = None
         if self.options.permit_filter_value > 1:
@@ -92,8 +92,8 @@ class Table:
             chosen = distinct(keys)[0]
         block = yield from picked(route, values, len(keys), chosen)
         if chosen is not None and len(chosen) < len(keys):
-            keys, positions = keys.take(chosen), positions.take(chosen)
-        yield from self._write(route, keys, positions, block, self.period, self.clock + 1)
+            keys, positions, ends = keys.take(chosen), positions.take(chosen), _some(ends, chosen)
+        yield from self._write(route, keys, positions, ends, block, self.period, self.clock + 1)
         self.clock += 1
 
     def update(self, route: Route, keys: Keys, values: Region, statuses: npt.NDArray[Any]) -> Steps[None]:
@@ -102,12 +102,19 @@ class Table:
         gone, chosen = keys.take(chosen[is_erased]), chosen[~is_erased]
         block = yield from picked(route, values, len(keys), chosen)
         keys = keys.take(chosen)
-        yield from self._write(route, keys, self.live.find(keys), block, _IMPORTED, self.clock)
+        yield from self._write(route, keys, *self.live.search(keys), block, _IMPORTED, self.clock)
         self.live.discard(gone)
         self.pending.discard(gone)
 
     def _write(
-        self, route: Route, keys: Keys, positions: Positions, block: Region, period: int, stamp: int
+        self,
+        route: Route,
+        keys: Keys,
+        positions: Positions,
+        ends: Positions | None,
+        block: Region,
+        period: int,
+        stamp: int,
     ) -> Steps[None]:
         """Give each key its row of `block`. Those that are absent must be distinct."""
         (new,) = (positions == ABSENT).nonzero()
@@ -129,7 +136,7 @@ class Table:
                 self.live.change(old, periods=self.period)
                 raise
             self.live.change(old, **self._columns(period, stamp))
-        self._admit(keys.take(new), period, stamp)
+        self._admit(keys.take(new), _some(ends, new), period, stamp)
 
     def _write_new(self, route: Route, block: Region) -> Steps[None]:
         """Fill the rows that the next keys to be admitted will have."""
@@ -145,9 +152,9 @@ class Table:
         for reader in list(self.readers):
             yield from reader.keep(route, positions)
 
-    def _admit(self, keys: Keys, period: int, stamp: int) -> None:
+    def _admit(self, keys: Keys, ends: Positions | None, period: int, stamp: int) -> None:
         if len(keys):
-            self.live.add(keys, **self._columns(period, stamp))
+            self.live.add(keys, ends, **self._columns(period, stamp))
             self.erased.discard(keys)
             self.pending.discard(keys)
 
@@ -216,6 +223,10 @@ class Table:
 
     def read(self, route: Route, positions: Positions, values: npt.NDArray[Any]) -> Steps[None]:
         yield from gather(route, block_of(values), self.rows.block, positions)
+
+
+def _some(ends: Positions | None, which: Positions) -> Positions | None:
+    return None if ends is None else ends.take(which)
 
 
 def _make_room_in(keys: KeyTable, more: int) -> Steps[None]:
