@@ -119,6 +119,7 @@ def checkpoint_share(table, keys, args):
 
 
 async def longest_stall(table):
+    await table.keys()  # the first wait in a process imports what wakes its loop
     async with ticker() as delays:
         await table.reserve(2 * len(table))
         data = await table.export()  # kept, since freeing it is the caller's own time
