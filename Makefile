@@ -11,6 +11,9 @@ TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 comma := ,
 
+.DEFAULT_GOAL := run
+include seaweedfs.mk
+
 .PHONY: run test test-main test-paddle test-gpu lint
 
 run: .venv/.base

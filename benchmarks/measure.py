@@ -1,10 +1,14 @@
 """Timing, cache control and reporting that the benchmarks share."""
 
+import argparse
 import asyncio
 import gc
 import os
 import resource
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -116,3 +120,33 @@ async def ticker(period=0.001):
         await asyncio.sleep(2 * period)
     finally:
         task.cancel()
+
+
+def memory_of(setup, action, *, whole=False):
+    """How far `action` raises a new process's peak resident size above where `setup` left it, or the `whole` peak."""
+    code = f"""if True:
+        import numpy as np, asynctensor as at
+        def size(field): return int(open("/proc/self/status").read().split(field + ":")[1].split()[0]) * 1024
+        {setup}
+        open("/proc/self/clear_refs", "w").write("5")
+        before = size("VmRSS")
+        {action}
+        print(size("VmHWM") - before * {not whole})
+    """
+    return int(subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout.split()[-1])
+
+
+def run_parts(*parts):
+    """A benchmark's command line. Each part is given an empty folder on the disk to measure."""
+    names = [part.__name__ for part in parts]
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(names)} (default: all)")
+    parser.add_argument("--folder", default=".", help="where files are made, and removed again")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(names):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    for part in parts:
+        if part.__name__ in (options.parts or names):
+            print(f"\n== {part.__name__}", flush=True)
+            with tempfile.TemporaryDirectory(dir=options.folder, prefix=".benchmark-") as folder:
+                part(Path(folder).absolute())

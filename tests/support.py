@@ -48,6 +48,7 @@ def held_stream(place="sim:0"):
     gate = threading.Event()
     stream = current_streams(at.Place(place))[0]
     stream.launch(gate.wait, 60)
+    stream.open = gate.set  # to end it before the block does
     try:
         yield stream
     finally:

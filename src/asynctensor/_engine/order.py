@@ -19,7 +19,7 @@ class Spans:
     def __init__(self, regions: Iterable[Region]) -> None:
         self.starts: list[int] = []
         self.ends: list[int] = []
-        for start, end in sorted(region.bounds() for region in regions if region.nbytes and region.resolve is None):
+        for start, end in sorted(region.bounds() for region in regions if region.nbytes and region.address):
             if self.ends and start <= self.ends[-1]:
                 self.ends[-1] = max(self.ends[-1], end)
             else:

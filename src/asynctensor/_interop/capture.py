@@ -70,6 +70,8 @@ class Captured:
 
     def will_write(self, rows: Iterable[int]) -> None:
         for row in rows:
+            if (arrived := self.regions[row].resolve) is not None:
+                arrived()  # an earlier reload, which has ended: if it failed, this write would be lost
             self.frameworks[row].will_write(self.leaves[row])
 
 

@@ -13,7 +13,7 @@ from asynctensor.layout._dtypes import DType, from_numpy
 
 
 class CupyArrays(Framework):
-    name = module = "cupy"
+    name = "cupy"  # no `module` to look for: a usable cuda place has imported it
 
     def describe(self, array: Any) -> Region:
         place = usable_place(array.device)

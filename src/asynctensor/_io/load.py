@@ -64,7 +64,7 @@ def open_catalog(job: Job[Any], origin: Origin) -> Steps[Catalog]:
     try:
         yield from job.until(opening)
     except TransferCancelled:
-        opening.add_callback(lambda: opening.error or unbounded.submit(opening.result().close))
+        opening.add_callback(lambda: None if opening.error else unbounded.submit(opening.result().close))
         raise
     return opening.result()
 

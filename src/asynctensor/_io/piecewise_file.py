@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 from asynctensor._engine.checksums import Digests
 from asynctensor._engine.pipeline import Route
@@ -15,6 +16,7 @@ from asynctensor._runtime.threads import filesystem
 from asynctensor._stores.local import LocalPath
 from asynctensor._stores.local_sink import LocalSink
 from asynctensor._stores.local_source import LocalSource
+from asynctensor._stores.syscalls import close_quietly
 
 # Room in the header for the checksums of a tensor of unknown length: 128 GiB of it, before blocks must grow.
 _GROWTH_ALLOWANCE = 512 * KIB
@@ -45,11 +47,12 @@ class PiecewiseFile:
 
     def open(self) -> None:
         self.sink = self._path.create_for_pieces(self._known_bytes)
-        try:
-            self._source = LocalSource(os.dup(self.sink.descriptor), self._path.path, self._path.name, cached=True)
-        except BaseException:
-            self.sink.abort()
-            raise
+        with ExitStack() as undo:
+            undo.callback(self.sink.abort)
+            descriptor = os.dup(self.sink.descriptor)
+            undo.callback(close_quietly, descriptor)
+            self._source = LocalSource(descriptor, self._path.path, self._path.name, cached=True)
+            undo.pop_all()
 
     def note_written(self, route: Route, start: int, end: int) -> Steps[None]:
         full = []

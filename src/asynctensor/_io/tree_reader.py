@@ -61,10 +61,11 @@ class TreeReader:
         if allocates:
             self._results.follow_any(self._place)
 
-    def enlist(self, job: Job[Any], path: str | None = None, *, exclusive: bool = False) -> None:
-        """Fix the job's place among other transfers, before it starts."""
+    def enlist(self, job: Job[Any], path: str | None = None, *, exclusive: bool = False, tracked: bool = True) -> None:
+        """Fix the job's place among other transfers, before it starts. Contexts wait only for a `tracked` job."""
         places = [self._place, *(self.out.places if self.out else ())]
-        track(job, [place for place in places if not place.is_host] or [self._place])
+        if tracked:
+            track(job, [place for place in places if not place.is_host] or [self._place])
         order.claim(job, writes=self.out.regions if self.out else (), path=path, writes_path=exclusive)
 
     def read(self, job: Job[Any], catalog: Catalog) -> Steps[Any]:
@@ -117,7 +118,7 @@ class TreeReader:
         for node in objects:
             if type(node.metadata) is not str or node.metadata not in revivers:
                 raise FormatError(f"{what} holds an object of type {node.metadata!r:.80}; upgrade asynctensor")
-            node.rebuild = partial(_revive, node.metadata, self._place)
+            node.rebuild = partial(_revive, node.metadata, self._place, self._restoring)
         return bool(objects), {slot for node in objects for _, slot in nodes(node) if type(slot) is Slot}
 
     def _match(
@@ -174,5 +175,7 @@ class TreeReader:
         return frameworks, regions
 
 
-def _revive(stored_type: str, place: Place, keys: Sequence[Any], values: list[Any]) -> Any:
-    return revivers[stored_type](dict(zip(keys, values, strict=True)), place)
+def _revive(stored_type: str, place: Place, restoring: bool, keys: Sequence[Any], values: list[Any]) -> Any:
+    state = dict(zip(keys, values, strict=True))
+    stays_on_host = restoring and not place.is_host and state.get("on_device") is False
+    return revivers[stored_type](state, CPU if stays_on_host else place)

@@ -11,6 +11,8 @@ from asynctensor._runtime.threads import logger, unbounded
 
 ProgressOption: TypeAlias = bool | Callable[[int, int], object] | None
 
+_LABEL_WIDTH = 32  # leaves room for the bar and the figures in 80 columns
+
 
 def check_progress(option: object) -> None:
     if not (option is None or isinstance(option, bool) or callable(option)):
@@ -74,6 +76,7 @@ class _Bar:
     lock = threading.Lock()
 
     def __init__(self, label: str) -> None:
+        label = label if len(label) <= _LABEL_WIDTH else "..." + label[3 - _LABEL_WIDTH :]
         self._label = "".join(char if char.isprintable() else "?" for char in label)
         self._row: Any = None
 

@@ -1,0 +1,157 @@
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import asynctensor as at
+from tests.support import GOLDEN, MIB, assert_same, noise, pattern
+
+INDEX = "model.safetensors.index.json"
+
+
+def test_a_sharded_tree(tmp_path, place):
+    tree = {"step": 3, "layers": [noise(MIB + index, index) for index in range(5)], "scalar": pattern(())}
+    at.save(at.tensor_copy(tree, place).result(), tmp_path / "a/b", shard_bytes=2 * MIB + 100).result()
+    assert sorted(os.listdir(tmp_path / "a/b")) == [*(f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)), INDEX]
+    for source in (tmp_path / "a/b", tmp_path / "a/b" / INDEX):
+        back = at.load(source, place).result()
+        assert (list(back), back["step"]) == (list(tree), 3)
+        for actual, expected in zip(back["layers"], tree["layers"], strict=True):
+            assert_same(actual, expected)
+
+
+def test_more_shards_than_descriptors_are_kept(tmp_path):
+    tree = {str(index): np.full(2, index) for index in range(200)}
+    at.save(tree, tmp_path, shard_bytes=1, durable=False).result()
+    before = len(os.listdir("/proc/self/fd"))
+    with at.open(tmp_path) as file:
+        assert len(os.listdir("/proc/self/fd")) < before + 10
+        assert [array[0] for _, array in file.stream()] == list(range(200))
+
+
+@pytest.mark.parametrize("earlier", [None, 8, 24, 16])
+def test_case_26_no_stale_file_is_left(tmp_path, earlier):
+    old = {name: np.zeros(1) for name in "abcdef"}
+    at.save(old, tmp_path if earlier else tmp_path / "model.safetensors", shard_bytes=earlier).result()
+    (tmp_path / "config.json").write_text("{}")
+    at.save({name: np.ones(1) for name in old}, tmp_path, shard_bytes=16).result()
+    shards = set(json.loads((tmp_path / INDEX).read_text())["weight_map"].values())
+    assert set(os.listdir(tmp_path)) == {*shards, INDEX, "config.json"}
+    assert [each[0] for each in at.load(tmp_path).result().values()] == [1] * 6
+
+
+def test_shards_of_two_saves_do_not_mix(tmp_path):
+    for name in "ab":
+        at.save([np.zeros(1), np.ones(1)], tmp_path / name, shard_bytes=1).result()
+    shutil.copy(tmp_path / "a/model-00002-of-00002.safetensors", tmp_path / "b")
+    with pytest.raises(at.FormatError, match="of one save"):
+        at.load(tmp_path / "b").result()
+    (tmp_path / "a/model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="00002-of"):
+        at.load(tmp_path / "a").result()
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    return shutil.copytree(GOLDEN / "safetensors/sharded", tmp_path / "sharded")
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda index: json.dumps(index).encode("utf-8-sig"),
+        lambda index: json.dumps(index, indent=4).replace("\n", "\r\n").encode(),
+        lambda index: json.dumps(index).encode("utf-16"),
+        lambda index: b"\n  " + json.dumps({"weight_map": index["weight_map"]}).encode(),
+        lambda index: json.dumps(index).replace('"model-', '"./model-').encode(),
+    ],
+)
+def test_an_index_as_people_save_it(sharded, rewrite):
+    expected = at.load(sharded).result()
+    (sharded / INDEX).write_bytes(rewrite(json.loads((sharded / INDEX).read_text())))
+    back = at.load(sharded).result()
+    assert list(back) == list(expected)
+    for name in expected:
+        assert_same(back[name], expected[name])
+
+
+@pytest.mark.parametrize("target", ["../outside", "{outside}", "a/../../outside", "..\\outside", "file:outside", "", 5])
+def test_an_index_never_reaches_outside_its_folder(sharded, target):
+    outside = sharded.parent / "outside"
+    at.save({"x": np.ones(1)}, outside).result()
+    target = target.format(outside=outside) if isinstance(target, str) else target
+    (sharded / INDEX).write_text(json.dumps({"weight_map": {"x": target}}))
+    with pytest.raises(at.FormatError, match="inside its folder"):
+        at.load(sharded).result()
+
+
+def test_a_hub_cache_of_symlinks(sharded, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    for number, file in enumerate(list(sharded.iterdir())):
+        file.rename(tmp_path / "blobs" / str(number))
+        file.symlink_to(f"../blobs/{number}")
+    assert len(at.load(sharded).result()) == len(at.load(sharded / INDEX).result()) == 4
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"model.safetensors": b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n"}, "Git LFS"),
+        ({"model.safetensors": b"<!DOCTYPE html><html><body>404</body></html>"}, "HTML"),
+        ({"model.safetensors": b""}, "empty"),
+        ({"config.json": b"{}"}, "folder without weights.*config.json"),
+        ({}, "folder without weights"),
+        ({"a.safetensors": b"", "b.safetensors": b""}, "several models"),
+        ({"model-00001-of-00002.safetensors": b""}, "no model.safetensors.index.json"),
+    ],
+)
+def test_case_25_wrong_things_given_as_a_model(tmp_path, files, message):
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(at.FormatError, match=message):
+        at.load(tmp_path).result()
+
+
+def hub_folder(name):
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be fetched: {error}")
+
+
+@pytest.mark.parametrize(
+    ("name", "rename"), [("distilbert/distilgpt2", None), ("openai-community/gpt2", lambda name: f"transformer.{name}")]
+)
+def test_case_27_a_published_model_into_a_real_module(name, rename):
+    import transformers
+
+    folder = hub_folder(name)
+    reference = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    with torch.device("meta"):
+        model = transformers.GPT2LMHeadModel(reference.config)
+    model.to_empty(device="cpu").eval().tie_weights()
+    with pytest.raises(at.MismatchError, match=r"no place in out for '(transformer\.)?h\.") as caught:
+        at.load(folder, out=model.state_dict()).result()
+    assert bool(caught.value.missing) == bool(rename)
+    at.load(folder, out=model.state_dict(), strict=False, rename=rename).result()
+    tokens = torch.arange(8)[None]
+    with torch.no_grad():
+        assert torch.equal(model(tokens).logits, reference(tokens).logits)
+
+
+@pytest.mark.parametrize("shard_bytes", [None, 20_000])
+def test_transformers_reads_what_we_write_also_after_a_second_save(tmp_path, shard_bytes):
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=99, bos_token_id=0, eos_token_id=0)
+    config.save_pretrained(tmp_path)
+    for _ in range(2):
+        state = transformers.GPT2LMHeadModel(config).state_dict()
+        at.save(state, tmp_path if shard_bytes else tmp_path / "model.safetensors", shard_bytes=shard_bytes).result()
+        back = transformers.GPT2LMHeadModel.from_pretrained(tmp_path).state_dict()
+        assert all(torch.equal(back[name], state[name]) for name in state)

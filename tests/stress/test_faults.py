@@ -1,0 +1,119 @@
+"""Fail each system call and each device call in turn, and cancel at each."""
+
+import asyncio
+import errno
+import gc
+import os
+import threading
+from itertools import count
+
+import pytest
+
+import asynctensor as at
+from tests.stress import scenarios
+from tests.support import KIB, eventually
+
+SYSTEM_CALLS = (
+    "open close dup stat fstat fchown fchmod preadv pwritev fsync link replace rename unlink mkdir rmdir listdir"
+)
+DEVICE_CALLS = "allocate create_stream record_event wait_event synchronize_event copy copy_many copy_strided pin"
+ALWAYS_HAPPEN = ("close", "synchronize_event")  # these report a failure only after they have had their effect
+
+
+class Tripwire:
+    """Counts the calls that our threads make, and runs `action` at one of them."""
+
+    def __init__(self, monkeypatch, owner, names):
+        self.position, self.action, self.tripped = None, None, None
+        for name in names.split():
+            monkeypatch.setattr(owner, name, self.wrap(name, getattr(owner, name)))
+
+    def arm(self, position, action):
+        self.calls, self.position, self.action, self.tripped = count(), position, action, None
+
+    def wrap(self, name, real):
+        def call(*arguments, **options):
+            ours = self.position is not None and threading.current_thread().name.startswith("asynctensor")
+            if ours and next(self.calls) == self.position:
+                self.tripped = name
+                if name in ALWAYS_HAPPEN:
+                    real(*arguments, **options)
+                    return self.action()
+                self.action()
+            return real(*arguments, **options)
+
+        return call
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def leftovers(folder):
+    return [name for _, _, names in os.walk(folder) for name in names if name.endswith(".tmp")]
+
+
+def at_every_call(kind, tmp_path, wire, action, expected):
+    at.configure(chunk_bytes=512 * KIB)
+    failures = 0
+    for position in count():
+        (folder := tmp_path / str(position)).mkdir()
+        scenario, tree = kind(str(folder)), scenarios.on_device(1)
+        scenario.prepare()
+        scenario.running.clear()
+        before = descriptors()
+        wire.arm(position, lambda scenario=scenario: action(scenario))
+        try:
+            scenario.write(tree)
+            failed = False
+        except expected:
+            failed = True
+        finally:
+            eventually(lambda: not at.statistics().transfers_in_flight)
+            wire.position = None
+        failures += failed
+        where = f"call {position}, {wire.tripped}"
+        assert at.statistics().staging_in_use == 0, where
+        assert descriptors() <= before, where
+        assert wire.tripped == "unlink" or not leftovers(folder), where
+        assert scenario.read() in ([0] if not kind.writes else [0, 1] if failed else [1]), where
+        if not (failed or kind.writes):
+            assert scenarios.version_of(scenario.got) == (kind is scenarios.Receive), where
+        if kind.writes:  # and the next save is not hindered
+            scenario.write(scenarios.state(2))
+            assert scenario.read() == 2, where
+        if wire.tripped is None:
+            assert not failed
+            break
+    gc.collect()
+    assert failures > 0
+    assert threading.active_count() < 200
+
+
+@pytest.mark.parametrize("kind", [each for each in scenarios.ALL if each is not scenarios.Receive])
+def test_each_system_call_fails(kind, tmp_path, monkeypatch, sim):
+    def fail(_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    at_every_call(kind, tmp_path, Tripwire(monkeypatch, os, SYSTEM_CALLS), fail, OSError)
+
+
+@pytest.mark.parametrize("kind", scenarios.ALL)
+def test_each_device_call_fails(kind, tmp_path, monkeypatch, sim):
+    def fail(_):
+        raise RuntimeError("the driver said no")
+
+    at_every_call(kind, tmp_path, Tripwire(monkeypatch, sim, DEVICE_CALLS), fail, at.DeviceError)
+
+
+@pytest.mark.parametrize("kind", scenarios.ALL)
+def test_cancelled_at_each_chunk(kind, tmp_path, monkeypatch, sim):
+    def cancel(scenario):
+        eventually(lambda: scenario.running)
+        for transfer in list(scenario.running):
+            transfer.cancel()
+
+    owner, calls = (os, "preadv pwritev fsync replace") if kind is not scenarios.Receive else (sim, "copy copy_many")
+    at_every_call(
+        kind, tmp_path, Tripwire(monkeypatch, owner, calls), cancel, (at.TransferCancelled, asyncio.CancelledError)
+    )
