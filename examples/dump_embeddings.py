@@ -43,7 +43,7 @@ def main():
         last = file.read("embeddings", slice(-len(batch), None), framework="torch").result()
         assert torch.equal(last, encoder(batch.to(device)).cpu())
     print(
-        f"{arguments.path} holds {info.shape[0]:,} embeddings, {info.nbytes / 1e6:.1f} MB; the last batch reads back equal."
+        f"{arguments.path} has {info.shape[0]:,} embeddings, {info.nbytes / 1e6:.1f} MB; the last reads back equal."
     )
 
 

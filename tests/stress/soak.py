@@ -152,7 +152,8 @@ def interrupt_once(operations):
 def fork_once(folder, seed):
     if (child := os.fork()) == 0:
         try:
-            signal.alarm(100)
+            signal.signal(signal.SIGALRM, lambda *_: (faulthandler.dump_traceback(), os._exit(1)))
+            signal.alarm(60)
             with tempfile.TemporaryDirectory(dir=folder) as own:
                 Operations(own, "child", seed).plain_once()
             gc.collect()

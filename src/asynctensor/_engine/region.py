@@ -45,7 +45,7 @@ class Region:
         self.owner = owner
         self.flags = flags
         self.readonly = readonly
-        # Set while the address (then 0) or the contents are not there yet: a blocking function that gives the real region.
+        # Set while the address (then 0) or the contents are still to come: it blocks, and gives the real region.
         self.resolve: Callable[[], Region] | None = None
 
     @property

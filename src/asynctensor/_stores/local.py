@@ -7,7 +7,6 @@ import stat
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 from typing import ClassVar, Self
 
 from asynctensor._runtime.fork import after_fork
@@ -27,7 +26,7 @@ class LocalPath(Location):
         self.name = name or path
         self.basename = os.path.basename(self.path.rstrip("/"))
 
-    @cached_property
+    @property
     def key(self) -> str:  # type: ignore[override]
         return os.path.realpath(self.path)
 

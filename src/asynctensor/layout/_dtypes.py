@@ -1,6 +1,5 @@
 """Element types by name. ``ml_dtypes`` is slow to import, so it waits until NumPy needs one of its types."""
 
-from functools import cached_property
 from typing import Any, final
 
 import numpy as np
@@ -17,22 +16,20 @@ class DType:
         self.name = name
         self.itemsize = itemsize
         self.kind = kind
+        # A NumPy type of the same width, to move elements without reading them.
+        self.bits: np.dtype[Any] = np.dtype(f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}")
+        self._numpy: np.dtype[Any] | None = np.dtype(name) if name in _NUMPY_NAMES else None
 
-    @cached_property
+    @property
     def numpy(self) -> np.dtype[Any]:
-        if self.name in _NUMPY_NAMES:
-            return np.dtype(self.name)
-        import ml_dtypes
+        # Not a `cached_property`, whose lock in Python 3.11 a forked child can inherit held.
+        if self._numpy is None:
+            import ml_dtypes
 
-        if not hasattr(ml_dtypes, self.name):
-            raise TypeError(f"NumPy has no dtype for {self.name}; keep such tensors in PyTorch")
-        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
-        return dtype
-
-    @cached_property
-    def bits(self) -> np.dtype[Any]:
-        """A NumPy type of the same width, to move elements without reading them."""
-        return np.dtype(f"u{self.itemsize}" if self.itemsize in (1, 2, 4, 8) else f"V{self.itemsize}")
+            if not hasattr(ml_dtypes, self.name):
+                raise TypeError(f"NumPy has no dtype for {self.name}; keep such tensors in PyTorch")
+            self._numpy = np.dtype(getattr(ml_dtypes, self.name))
+        return self._numpy
 
     @property
     def in_numpy(self) -> bool:
@@ -74,7 +71,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     found = DTYPES.get(dtype.name)
     if found is None:
         found = DType(dtype.name, dtype.itemsize, "V")
-        found.numpy = dtype
+        found._numpy = dtype
     return _by_numpy.setdefault(dtype, found)
 
 
