@@ -10,6 +10,7 @@ import pytest
 
 import asynctensor as at
 from asynctensor._devices.context import current_streams, mark
+from asynctensor._training import host_memory
 from tests.support import MIB, assert_same, eventually, held_stream, pattern
 
 torch = pytest.importorskip("torch")
@@ -35,8 +36,8 @@ class HeldWriter(Writer):
 @pytest.fixture
 def blocks(monkeypatch):
     """Every block of snapshot memory that is made."""
-    made, real = [], _snapshots.HostBlock
-    monkeypatch.setattr(_snapshots, "HostBlock", lambda *args, **kw: made.append(real(*args, **kw)) or made[-1])
+    made, real = [], host_memory.HostBlock
+    monkeypatch.setattr(host_memory, "HostBlock", lambda *args, **kw: made.append(real(*args, **kw)) or made[-1])
     return made
 
 
@@ -137,11 +138,11 @@ def test_a_device_snapshot_sits_between_earlier_and_later_work_of_the_stream(sim
 
 
 def test_memory_that_cannot_be_pinned_still_takes_a_snapshot(sim, monkeypatch):
-    class Unpinnable(_snapshots.HostBlock):
+    class Unpinnable(host_memory.HostBlock):
         def pin(self, backend, device):
             raise at.DeviceError("too much is pinned")
 
-    monkeypatch.setattr(_snapshots, "HostBlock", Unpinnable)
+    monkeypatch.setattr(host_memory, "HostBlock", Unpinnable)
     copies, filling = _snapshots.Snapshots(kept=1).take(["w"], [at.tensor_copy(pattern(MIB), "sim:0").result()])
     filling.result()
     assert_same(copies[0], pattern(MIB))

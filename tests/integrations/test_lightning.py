@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import errno
+import gc
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,7 @@ from safetensors import safe_open
 
 import asynctensor as at
 from asynctensor._stores.local_sink import LocalSink
+from asynctensor._training import host_memory
 from tests.support import MIB, eventually
 
 torch = pytest.importorskip("torch")
@@ -31,7 +33,6 @@ lightning = pytest.importorskip("lightning")
 from lightning.fabric.utilities.data import AttributeDict  # noqa: E402
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer  # noqa: E402
 
-from asynctensor.integrations import _snapshots  # noqa: E402
 from asynctensor.integrations.lightning import CheckpointIO, _plugin  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -145,6 +146,22 @@ def test_model_checkpoint_does_not_reuse_the_name_of_a_file_being_written(tmp_pa
     assert epochs == {"best.ckpt": 0, "best-v1.ckpt": 1, "best-v2.ckpt": 2}
 
 
+def test_model_checkpoint_is_wrapped_only_from_a_save_until_the_teardown(tmp_path):
+    def is_wrapped():
+        return hasattr(ModelCheckpoint.file_exists, "__wrapped__")
+
+    gc.collect()  # the plug-ins that other tests have dropped
+    first, second = CheckpointIO(), CheckpointIO()
+    first.teardown()
+    assert not is_wrapped()
+    first.save_checkpoint({}, tmp_path / "first.ckpt")
+    second.save_checkpoint({}, tmp_path / "second.ckpt")
+    first.teardown()
+    assert is_wrapped()
+    second.teardown()
+    assert not is_wrapped()
+
+
 def test_a_link_to_the_last_checkpoint_never_dangles(tmp_path, disk):
     found = []
 
@@ -175,8 +192,8 @@ def test_fabric(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_saves_are_snapshots_in_bounded_memory_and_loads_wait_for_them(tmp_path, disk, monkeypatch, device):
-    made, real = [], _snapshots.HostBlock
-    monkeypatch.setattr(_snapshots, "HostBlock", lambda *args, **kw: made.append(real(*args, **kw)) or made[-1])
+    made, real = [], host_memory.HostBlock
+    monkeypatch.setattr(host_memory, "HostBlock", lambda *args, **kw: made.append(real(*args, **kw)) or made[-1])
     plugin, state = CheckpointIO(), {"w": torch.zeros(MIB, device=device), "log": Namespace(steps=[])}
     for step in range(5):
         plugin.save_checkpoint(state, tmp_path / f"{step}.ckpt")

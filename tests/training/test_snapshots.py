@@ -10,7 +10,7 @@ import torch
 
 import asynctensor as at
 from asynctensor._engine import write_plan
-from asynctensor._training import snapshot, spare_memory
+from asynctensor._training import host_memory, snapshot, spare_memory
 from tests.support import KIB, MIB, assert_same, held_stream, noise, pattern
 from tests.training.helpers import commit, held_writes, on, restored, state_of
 
@@ -135,7 +135,7 @@ def test_without_a_snapshot_save_waits_for_the_writes(tmp_path, sim, monkeypatch
 def test_memory_is_reused_and_a_save_that_finds_it_taken_waits(tmp_path, sim, mode, extra, monkeypatch):
     blocks = []
     monkeypatch.setattr(
-        snapshot, "HostBlock", lambda *a, make=snapshot.HostBlock, **k: blocks.append(0) or make(*a, **k)
+        host_memory, "HostBlock", lambda *a, make=host_memory.HostBlock, **k: blocks.append(0) or make(*a, **k)
     )
     states = [{"device": on("sim:0", noise(64 * KIB, step)), "host": noise(KIB, step)} for step in range(3)]
     with at.Checkpointer(tmp_path, snapshot=mode) as checkpoints:
@@ -245,7 +245,7 @@ def test_each_device_has_its_own_snapshot(tmp_path, sim):
 
 def test_jax_arrays_need_no_copy(tmp_path, monkeypatch):
     jax = pytest.importorskip("jax")
-    monkeypatch.setattr(snapshot, "HostBlock", None)
+    monkeypatch.setattr(host_memory, "HostBlock", None)
     with at.Checkpointer(tmp_path) as checkpoints:
         weights = jax.numpy.arange(1000.0) * 2
         with held_writes(monkeypatch):

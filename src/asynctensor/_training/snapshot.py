@@ -1,7 +1,5 @@
 """Copy a state's arrays into memory that is kept for the next save, so that training can go on."""
 
-import os
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -9,9 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from asynctensor._devices.context import order_after
 from asynctensor._devices.memory import HUGE_PAGE
-from asynctensor._devices.pinned import HostBlock
-from asynctensor._devices.place import CPU, PINNED, Place
-from asynctensor._devices.registry import backend_of
+from asynctensor._devices.place import Place
 from asynctensor._engine.copy_plan import Pair, copy_regions
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.region import Region
@@ -23,6 +19,7 @@ from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import PAGE, round_up
 from asynctensor._runtime.steps import Steps
 from asynctensor._training import spare_memory
+from asynctensor._training.host_memory import Lease
 from asynctensor.layout._dtypes import UINT8
 
 Mode: TypeAlias = Literal["auto", "device", "host", "none"]
@@ -31,24 +28,13 @@ MODES = ("auto", "device", "host", "none")
 _DEVICE_ALIGNMENT = 256  # of each tensor, for wide loads
 
 
-class _HostMemory:
-    def __init__(self, nbytes: int) -> None:
-        self.block = HostBlock(nbytes, internal=True)
-        weakref.finalize(self, _free, self.block, os.getpid()).atexit = False
-
-
-def _free(block: HostBlock, process: int) -> None:
-    if process == os.getpid():  # a forked child has no such mapping
-        block.free()
-
-
 class SnapshotMemory:
     """One buffer on each device and one on the host, which grow to fit. One save at a time uses them."""
 
     def __init__(self, mode: Mode) -> None:
         self._mode = mode
         self._on_device: dict[Place, Region] = {}
-        self._on_host: _HostMemory | None = None
+        self._on_host: Lease | None = None
         self._last: tuple[object, dict[int, Region]] | None = None
 
     def free(self) -> None:
@@ -106,7 +92,7 @@ class SnapshotMemory:
     ) -> dict[int, Region]:
         """Each file's tensors lie as they will in the file, so direct I/O writes them from here."""
         regions = payload.regions
-        held = 0 if self._on_host is None else self._on_host.block.nbytes
+        held = 0 if self._on_host is None else self._on_host.nbytes
         sizes = {row: regions[row].nbytes for row in rows}
         padding = len(files) * PAGE
         if self._mode == "auto" and sum(sizes.values()) + padding > held:
@@ -122,17 +108,9 @@ class SnapshotMemory:
             return {}
         if self._on_host is None or end > held:
             self._on_host = None  # so that two are never held
-            self._on_host = _HostMemory(round_up(end, HUGE_PAGE))
-        memory, place = self._on_host, CPU
-        if devices := {regions[row].place for row in offsets if not regions[row].place.is_host}:
-            with suppress(DeviceError):  # memory that cannot be pinned is filled through staging
-                for device in devices:
-                    memory.block.pin(backend_of(device), device.index)
-                place = PINNED
-        return {
-            row: Region(place, memory.block.address + offset, regions[row].shape, None, regions[row].dtype, memory)
-            for row, offset in offsets.items()
-        }
+            self._on_host = Lease(round_up(end, HUGE_PAGE))
+        self._on_host.pin_for({regions[row].place for row in offsets})
+        return {row: self._on_host.room_for(regions[row], offset) for row, offset in offsets.items()}
 
 
 def _fitting(sizes: dict[int, int], room: float) -> dict[int, int]:

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,21 +10,19 @@ import torch
 
 from asynctensor._devices.context import current_streams
 from asynctensor._devices.memory import array_at
-from asynctensor._devices.pinned import HostBlock
-from asynctensor._devices.place import CPU, PINNED, Place
-from asynctensor._devices.registry import backend_of
+from asynctensor._devices.place import CPU, Place
 from asynctensor._engine import order
 from asynctensor._engine.caller import CallerStreams, track
 from asynctensor._engine.copy_plan import Pair, copy_regions
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.region import Region
-from asynctensor._errors import DeviceError
 from asynctensor._interop.capture import Captured
 from asynctensor._interop.frameworks import TORCH
 from asynctensor._runtime.job import Job
-from asynctensor._runtime.settings import PAGE, round_up
+from asynctensor._runtime.settings import round_up
 from asynctensor._runtime.steps import Steps
 from asynctensor._runtime.transfer import Transfer
+from asynctensor._training.host_memory import Lease, Shelf
 from asynctensor._training.snapshot import fence
 from asynctensor._trees.walk import Flat
 from asynctensor.layout._dtypes import UINT8
@@ -33,49 +30,12 @@ from asynctensor.layout._dtypes import UINT8
 _ALIGNMENT = 64  # a cache line, and what PyTorch gives its own tensors
 
 
-class _Shelf:
-    """The blocks that no snapshot is using. Finalizers call it on any thread, so it takes no lock."""
-
-    def __init__(self, room: int) -> None:
-        self._room = room
-        self._blocks: list[HostBlock] = []
-        self.process = os.getpid()
-
-    def take(self, nbytes: int) -> HostBlock:
-        with suppress(IndexError):
-            while (block := self._blocks.pop()).nbytes < nbytes:
-                block.free()
-            return block
-        return HostBlock(round_up(max(nbytes, 1), PAGE), internal=True)
-
-    def give_back(self, block: HostBlock) -> None:
-        self._blocks.append(block)
-        self._trim()
-
-    def close(self) -> None:
-        self._room = 0
-        self._trim()
-
-    def _trim(self) -> None:
-        with suppress(IndexError):
-            while len(self._blocks) > self._room and self.process == os.getpid():  # a forked child has no mapping
-                self._blocks.pop(0).free()
-
-
-class _Lease:
-    """Every copy in a block holds this, and so does the job that fills them."""
-
-    def __init__(self, shelf: _Shelf, nbytes: int) -> None:
-        self.block = shelf.take(nbytes)
-        weakref.finalize(self, shelf.give_back, self.block).atexit = False
-
-
 class Snapshots:
     """Keeps the memory of up to `kept` snapshots for later ones. A snapshot that is still in use is never touched."""
 
     def __init__(self, kept: int) -> None:
         self._kept = kept
-        self._shelf: _Shelf | None = None
+        self._shelf: Shelf | None = None
 
     def take(self, names: list[str], arrays: list[Any]) -> tuple[list[Any], Transfer[None]]:
         """Gives contiguous copies (PyTorch's for its tensors, else NumPy's), and the transfer that fills them.
@@ -112,24 +72,16 @@ class Snapshots:
     def _allocate(self, regions: Iterable[Region], devices: list[Place]) -> dict[object, Pair]:
         """By identity, so that tied arrays share a copy."""
         if self._shelf is None or self._shelf.process != os.getpid():
-            self._shelf = _Shelf(self._kept)
+            self._shelf = Shelf(self._kept)
             weakref.finalize(self, self._shelf.close).atexit = False
         distinct = {region.identity(): region for region in regions}
-        lease = _Lease(self._shelf, sum(round_up(region.nbytes, _ALIGNMENT) for region in distinct.values()))
-        host = PINNED if devices else CPU
-        try:
-            for place in devices:
-                lease.block.pin(backend_of(place), place.index)
-        except DeviceError:
-            host = CPU  # it is filled through staging, while the caller waits
+        lease = Lease(sum(round_up(region.nbytes, _ALIGNMENT) for region in distinct.values()), self._shelf)
+        lease.pin_for(devices)
         pairs: dict[object, Pair] = {}
-        address = lease.block.address
+        offset = 0
         for identity, region in distinct.items():
-            pairs[identity] = (
-                Region(host, address, region.shape, None, region.dtype, lease),
-                region,
-            )
-            address += round_up(region.nbytes, _ALIGNMENT)
+            pairs[identity] = (lease.room_for(region, offset), region)
+            offset += round_up(region.nbytes, _ALIGNMENT)
         return pairs
 
 

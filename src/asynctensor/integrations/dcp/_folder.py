@@ -99,6 +99,23 @@ class Folder:
                 ) from None
 
 
+class HasFolder:
+    """How DCP asks a reader or a writer about checkpoint ids."""
+
+    _folder: Folder
+
+    @property
+    def checkpoint_id(self) -> str:
+        return self._folder.name
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        try:
+            return locate(checkpoint_id) is not None
+        except (ValueError, TypeError, ImportError):
+            return False
+
+
 def remove_files(folder: Location, names: set[str]) -> None:
     """A file that stays does no harm, and the next save to the folder tries again."""
     for name in sorted(names):
@@ -106,10 +123,3 @@ def remove_files(folder: Location, names: set[str]) -> None:
             folder.child(name).remove()
         except OSError as error:
             logger.warning("an unused file is left in %s: %s", folder.name, error)
-
-
-def can_name_a_folder(checkpoint_id: object) -> bool:
-    try:
-        return locate(checkpoint_id) is not None
-    except (ValueError, TypeError, ImportError):
-        return False

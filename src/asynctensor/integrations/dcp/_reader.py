@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 
 from asynctensor._errors import FormatError, MismatchError
 from asynctensor.integrations.dcp._boxes import Box, read_boxes
-from asynctensor.integrations.dcp._folder import Folder, can_name_a_folder
+from asynctensor.integrations.dcp._folder import Folder, HasFolder
 from asynctensor.integrations.dcp._metadata import key_of, to_metadata
 
 
@@ -23,7 +23,7 @@ class _Request(NamedTuple):
     tensor: Any  # the planner's; None for bytes
 
 
-class Reader(StorageReader):  # type: ignore[misc]
+class Reader(HasFolder, StorageReader):  # type: ignore[misc]
     """The ``storage_reader`` of ``dcp.load``, for what a ``Writer`` wrote, with any number of ranks and any sharding.
 
     All that is read is compared with its checksums, unless ``verify`` is false.
@@ -36,14 +36,6 @@ class Reader(StorageReader):  # type: ignore[misc]
         self._verify = verify
         self._storage_options = storage_options
         self._metadata: Any = None
-
-    @property
-    def checkpoint_id(self) -> str:
-        return self._folder.name
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return can_name_a_folder(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:

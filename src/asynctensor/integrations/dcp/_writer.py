@@ -26,7 +26,7 @@ from asynctensor._runtime.settings import MIB
 from asynctensor._runtime.steps import Steps, call
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._stores.base import Location
-from asynctensor.integrations.dcp._folder import Folder, can_name_a_folder, remove_files
+from asynctensor.integrations.dcp._folder import Folder, HasFolder, remove_files
 from asynctensor.integrations.dcp._metadata import key_of, to_contents, to_metadata
 
 _FILES_PER_RANK = 8  # roughly: writes to one file queue on its lock
@@ -47,7 +47,7 @@ class _OnThisThread(threading.local):
     save: _Save
 
 
-class Writer(StorageWriter):  # type: ignore[misc]
+class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
     """The ``storage_writer`` of ``dcp.save`` and ``dcp.async_save``, for a folder or a URL that all ranks share.
 
     A checkpoint that is already there is replaced in one step, and stays if any rank fails.
@@ -66,14 +66,6 @@ class Writer(StorageWriter):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _thread=_OnThisThread())
-
-    @property
-    def checkpoint_id(self) -> str:
-        return self._folder.name
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return can_name_a_folder(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:

@@ -1,13 +1,11 @@
 """`CheckpointIO`: it takes a snapshot, and keeps track of the saves and removals that go on in the background."""
 
-import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.plugins import CheckpointIO as LightningCheckpointIO
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from asynctensor._copy import tensor_copy
 from asynctensor._interop.frameworks import is_array
@@ -16,7 +14,7 @@ from asynctensor._stores.base import Location
 from asynctensor._stores.resolve import locate
 from asynctensor._trees.walk import flatten, unflatten
 from asynctensor.integrations._snapshots import Snapshots
-from asynctensor.integrations.lightning import _files
+from asynctensor.integrations.lightning import _files, _name_checks
 from asynctensor.integrations.lightning._values import encode
 
 _MOST_SNAPSHOTS = 2  # with `save_last`, ModelCheckpoint saves twice in a row
@@ -74,6 +72,7 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
         filling.result()
         job = _files.start_save(unflatten(skeleton, copies), file, [each.job for each in self._pending])
         self._pending.append(_Pending(job, file.key, is_save=True))
+        _name_checks.hold(self)
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], map_location: Any | None = None, weights_only: bool | None = None
@@ -101,6 +100,7 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
     def teardown(self) -> None:
         """Wait until all is on disk, free the snapshots' memory and raise any failure. It can be used again."""
         self._wait()
+        _name_checks.let_go(self)
         self._snapshots.release()
         self._raise_failures()
 
@@ -111,6 +111,10 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
         if file is None:
             raise TypeError(f"a checkpoint is named by a path or a URL, not a {type(path).__name__}")
         return file
+
+    def _before_name_check(self, path: str, *, links: bool) -> None:
+        # The check also comes just before "last" becomes a link, which must not point at a file to come.
+        self._wait(None if links else self._locate(path).key)
 
     def _wait(self, key: str | None = None) -> None:
         """For the work on one file, or on all. Failures stay to be raised."""
@@ -142,23 +146,3 @@ def _device_of(map_location: Any) -> Any:
     if not isinstance(map_location, str | torch.device | None):
         raise TypeError(f"map_location must be a device, its name or a function, not a {type(map_location).__name__}")
     return torch.device(map_location or "cpu")
-
-
-def _after_pending_work(file_exists: Callable[..., bool]) -> Callable[..., bool]:
-    """ModelCheckpoint picks a free name by looking at the folder, and Lightning has no hook through which to tell it
-    of a file still being written. It would give that name to a second checkpoint, and lose the first.
-    """
-
-    @functools.wraps(file_exists)
-    def checked(callback: Any, filepath: str, trainer: Any) -> bool:
-        # Not the public property, which raises for the strategies that have no such plug-in.
-        plugin = getattr(trainer.strategy, "_checkpoint_io", None)
-        if isinstance(plugin, CheckpointIO):
-            # This check also comes just before "last" becomes a link, which must not point at a file to come.
-            plugin._wait(None if callback.save_last == "link" else plugin._locate(filepath).key)
-        return file_exists(callback, filepath, trainer)
-
-    return checked
-
-
-ModelCheckpoint.file_exists = _after_pending_work(ModelCheckpoint.file_exists)
