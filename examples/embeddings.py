@@ -25,7 +25,7 @@ async def train_step(table, random, step):
 
 
 async def publish(table, stream, *, incremental):
-    """If a send fails, the loop does not reach its end, and the next delta still has these changes."""
+    """After a failed send nobody knows what arrived, so start a new replica from a full export."""
     statuses = []
     async for data, last in table.export_slices(incremental, rows=500):
         await at.send(stream, {"data": data, "last": last})

@@ -60,16 +60,34 @@ def test_an_empty_table_gives_one_empty_last_slice():
     assert [(data.values.shape, last) for data, last in table().export_slices(rows=3)] == [((0, 2), True)]
 
 
-@pytest.mark.parametrize("taken", [0, 1, 2])
+@pytest.mark.parametrize("taken", [0, 1])
 async def test_abandoned_slices_lose_no_change(taken):
     m = table(keys=range(4))
     m.erase([3])
     slices = m.export_slices(incremental=True, rows=2)
-    for _ in range(taken):  # the last slice too may have failed to reach its reader
+    for _ in range(taken):
         await anext(slices)
     del slices
     assert delta(m) == {0: 1, 1: 1, 2: 1, 3: 2}
     eventually(lambda: not m._table.readers)
+
+
+async def test_a_break_at_the_last_slice_completes_the_export():
+    m = table(keys=range(4))
+    m.erase([3])
+    async for _, last in m.export_slices(incremental=True, rows=2):
+        m.put(ids(0), rows_of([5]))
+        if last:
+            break
+    assert delta(m) == {0: 1}
+
+
+async def test_two_readers_of_one_export_cannot_skip_a_slice():
+    m = table(keys=range(4))
+    slices = m.export_slices(rows=2)
+    with slices._one_reader(), pytest.raises(RuntimeError, match="one at a time"):
+        await anext(slices)
+    assert [data.keys.tolist() async for data, _ in slices] == [[0, 1], [2, 3]]
 
 
 async def test_two_sliced_exports_have_a_cursor_and_a_snapshot_each():

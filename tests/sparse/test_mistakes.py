@@ -15,7 +15,8 @@ TWO, ROWS = ids(1, 5), rows_of([0, 0])
     ("method", "args", "error", "words"),
     [
         ("get", [np.float32([1])], at.MismatchError, "float32, but this table's are int64"),
-        ("erase", [np.int32([1])], at.MismatchError, "int32, but this table's are int64"),
+        ("erase", [np.uint64([1])], at.MismatchError, "uint64, but this table's are int64"),
+        ("erase", [np.array([True])], at.MismatchError, "bool, but this table's are int64"),
         ("get", [[1, 2.5]], TypeError, "2.5 is a float"),
         ("get", [[True]], TypeError, "True is a bool"),
         ("erase", [[1, 2**63]], ValueError, "9223372036854775808 is not an int64"),
@@ -41,6 +42,20 @@ def test_a_wrong_call_raises_at_once(method, args, error, words):
     assert delta(m) == {1: 1, 2: 1}
 
 
+def test_keys_are_widened_but_never_narrowed(place):
+    m = table(keys=[-1, 2**32 - 1])
+    for key, dtype in ((-1, "int32"), (2**32 - 1, "uint32")):
+        keys = at.tensor_copy(np.array([key], dtype), place).result()
+        assert np.array_equal(m.get(keys, framework="numpy").result(), rows_of([key]))
+    assert len(m) == 2
+    with pytest.raises(at.MismatchError, match="int64, but this table's are int32"):
+        at.MapTensor("int32", "float32", ()).get(ids(2**32))
+
+
+def test_a_permit_filter_below_one_is_off_and_a_default_may_be_infinite():
+    assert table(permit_filter_value=-1, default_value=-np.inf).get([1]).result().tolist() == [[-np.inf, -np.inf]]
+
+
 def test_wrong_statuses_on_a_device_raise_from_the_wait(device):
     m = table(keys=[1, 2])
     before = contents(m)
@@ -60,6 +75,8 @@ def test_wrong_statuses_on_a_device_raise_from_the_wait(device):
         ({"default_value": 1j}, ValueError, "1j, which float32 cannot hold"),
         ({"default_value": 300, "value_dtype": "uint8"}, ValueError, "300, which uint8 cannot hold"),
         ({"default_value": 0.5, "value_dtype": "int32"}, ValueError, "0.5, which int32 cannot hold"),
+        ({"default_value": 1e10, "value_dtype": "float16"}, ValueError, "which float16 cannot hold"),
+        ({"default_value": 1000, "value_dtype": "float8_e4m3fn"}, ValueError, "which float8_e4m3fn cannot hold"),
         ({"permit_filter_value": 1.5}, TypeError, "permit_filter_value is 1.5"),
         ({"evict_filter_value": -1}, ValueError, "evict_filter_value is -1"),
         ({"seed": None}, TypeError, "seed is None"),

@@ -151,7 +151,7 @@ class Machine:
             assert data.keys.tolist() == same.keys.tolist()
             assert last == (sum(len(part.keys) for part in parts) == len(expected))
             self.random.choice([self.get, self.put, self.erase, self.evict])()
-            if self.random.random() < 0.1:
+            if self.random.random() < 0.1 and not last:
                 return
         self.exported(parts, incremental, expected, began)
 

@@ -36,8 +36,11 @@ def capture_batch(options: Options, streams: CallerStreams, keys: Any, **others:
     """`others` are the values, or the values and the statuses."""
     inputs = capture_arrays(streams, keys=_as_array(keys, options), **others)
     given = inputs.regions[KEYS]
-    if given.dtype is not options.key_dtype:
-        raise MismatchError(f"keys have dtype {given.dtype.name}, but this table's are {options.key_dtype.name}")
+    if given.dtype.kind not in "iu" or not np.can_cast(given.dtype.numpy, options.key_dtype.numpy):
+        raise MismatchError(
+            f"keys have dtype {given.dtype.name}, but this table's are {options.key_dtype.name}; "
+            "it takes those, or narrower integers"
+        )
     if "values" in others:
         _check_values(options, given, inputs.regions[VALUES])
     if "statuses" in others:
@@ -67,7 +70,9 @@ def _check_values(options: Options, keys: Region, values: Region) -> None:
             f"{options.value_shape} need {keys.shape + options.value_shape}"
         )
     if values.dtype is not options.value_dtype:
-        raise MismatchError(f"values have dtype {values.dtype.name}, but this table's are {options.value_dtype.name}")
+        raise MismatchError(
+            f"values have dtype {values.dtype.name}, but this table's are {options.value_dtype.name}; cast them first"
+        )
 
 
 def _check_statuses(keys: Region, statuses: Region) -> None:

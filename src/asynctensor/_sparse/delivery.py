@@ -1,7 +1,10 @@
 """Hand an export to the caller, whole or in slices, so that no change is lost if it does not arrive."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self, final
+from typing import Self, final
 
 from asynctensor._engine.pipeline import Route
 from asynctensor._runtime.job import Job
@@ -52,37 +55,35 @@ def _undo(table: Table, reset_keys: list[Keys], route: Route) -> Steps[None]:
 
 @final
 class Slices:
-    """Gives ``(data, last)`` to ``async for`` or ``for``. The statuses are reset when the loop runs to its end."""
+    """Gives ``(data, last)`` to ``async for`` or ``for``. Handing over the last slice resets the statuses."""
 
     def __init__(self, table: Table, calls: Calls, incremental: bool, rows: int) -> None:
         self._table, self._calls, self._rows = table, calls, rows
+        self._reading = threading.Lock()
         # Only this holds the snapshot, so dropping this stops the table from setting rows aside.
         self._opening: Transfer[tuple[Snapshot, int]] | None = calls.start(
             Job("MapTensor.export_slices"), partial(_open, table, incremental)
         )
-        self._start: int | None = 0  # None after the last slice
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[ExportData, bool]:
-        if self._opening is not None:
+        if self._opening is None:
+            raise StopAsyncIteration
+        with self._one_reader():
             snapshot, period = await self._opening.shielded()
-            if self._start is not None:
-                return self._delivered(snapshot, await self._read(snapshot, self._start))
-            await self._finish(period)
-        raise StopAsyncIteration
+            return self._delivered(snapshot, period, await self._read(snapshot))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[ExportData, bool]:
-        if self._opening is not None:
+        if self._opening is None:
+            raise StopIteration
+        with self._one_reader():
             snapshot, period = self._opening.result()
-            if self._start is not None:
-                return self._delivered(snapshot, self._read(snapshot, self._start).result())
-            self._finish(period).result()
-        raise StopIteration
+            return self._delivered(snapshot, period, self._read(snapshot).result())
 
     def close(self) -> None:
         """Abandon the export, and free what was set aside for it."""
@@ -91,18 +92,28 @@ class Slices:
     async def aclose(self) -> None:
         self.close()
 
-    def _read(self, snapshot: Snapshot, start: int) -> Transfer[ExportData]:
-        work = partial(snapshot.read, start=start, stop=start + self._rows)
+    @contextmanager
+    def _one_reader(self) -> Iterator[None]:
+        """Two at once would get the same slice, and the one after it would be skipped."""
+        if not self._reading.acquire(blocking=False):
+            raise RuntimeError("another task or thread is waiting for a slice of this export; read them one at a time")
+        try:
+            yield
+        finally:
+            self._reading.release()
+
+    def _read(self, snapshot: Snapshot) -> Transfer[ExportData]:
+        work = partial(snapshot.read, start=snapshot.delivered, stop=snapshot.delivered + self._rows)
         return self._calls.start(Job("a slice of MapTensor.export_slices"), work)
 
-    def _delivered(self, snapshot: Snapshot, data: ExportData) -> tuple[ExportData, bool]:
+    def _delivered(self, snapshot: Snapshot, period: int, data: ExportData) -> tuple[ExportData, bool]:
         snapshot.delivered += len(data.keys)
-        self._start = snapshot.delivered if snapshot.delivered < snapshot.length else None
-        return data, self._start is None
-
-    def _finish(self, period: int) -> Transfer[Any]:
-        self.close()
-        return self._calls.start(Job("the end of MapTensor.export_slices"), partial(_finish, self._table, period))
+        last = snapshot.delivered == snapshot.length
+        if last:
+            # Not awaited, or a cancellation could reset the statuses and withhold the slice. Later calls come after it.
+            self.close()
+            self._calls.start(Job("the end of MapTensor.export_slices"), partial(_finish, self._table, period))
+        return data, last
 
 
 def _open(table: Table, incremental: bool, route: Route) -> Steps[tuple[Snapshot, int]]:

@@ -214,7 +214,7 @@ class MapTensor:
         """As ``export``, but giving ``(data, last)`` with at most ``rows`` keys each, to ``async for`` or ``for``.
 
         All slices show the table as it is at this call, while other calls go on. The statuses are
-        reset only when the loop runs to its end.
+        reset when the last slice is handed over, so stopping before it loses no change.
         """
         return Slices(self._table, self._calls, bool(incremental), whole_number("rows", rows, 1))
 

@@ -50,7 +50,7 @@ def checked_options(
         values,
         checked_shape(value_shape),
         _checked_default(default_value, values),
-        max(1, whole_number("permit_filter_value", permit_filter_value, 0)),
+        max(1, whole_number("permit_filter_value", permit_filter_value)),
         None if evict_filter_value is None else whole_number("evict_filter_value", evict_filter_value, 0),
         bool(refresh_on_read),
         whole_number("seed", seed),
@@ -75,12 +75,17 @@ def _checked_default(value: Any, dtype: DType) -> Any:
     if not isinstance(value, int | float | complex):
         raise TypeError(problem)
     if isinstance(value, complex):
-        fits = dtype.kind == "c"
+        fits = dtype.kind == "c" and not _overflows(value, dtype)
     elif dtype.kind in "fc":
-        fits = isinstance(value, float) or value.bit_length() < 1024
+        fits = (isinstance(value, float) or value.bit_length() < 1024) and not _overflows(float(value), dtype)
     else:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
         fits = low <= value <= high and value == int(value)
     if not fits:
         raise ValueError(f"default_value is {value!r:.80}, which {dtype.name} cannot hold")
     return value
+
+
+def _overflows(value: complex, dtype: DType) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(value) and not np.isfinite(np.array(value).astype(dtype.numpy)))

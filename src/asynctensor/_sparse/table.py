@@ -136,7 +136,8 @@ class Table:
                 self.live.change(old, periods=self.period)
                 raise
             self.live.change(old, **self._columns(period, stamp))
-        self._admit(keys.take(new), _some(ends, new), period, stamp)
+            keys, ends = keys.take(new), _some(ends, new)
+        self._admit(keys, ends, period, stamp)
 
     def _write_new(self, route: Route, block: Region) -> Steps[None]:
         """Fill the rows that the next keys to be admitted will have."""
