@@ -118,3 +118,18 @@ def test_same_dim_order():
     assert layout.same_dim_order(last, dense((2, 3, 4, 5, 6), NDHWC), either)
     assert not layout.same_dim_order(default, either, last)
     assert not layout.same_dim_order(transposed, transposed)
+
+
+def test_same_dim_order_takes_orders_and_one_list():
+    plain, channels_last = dense((2, 3, 4, 5)), dense((2, 3, 4, 5), NHWC)
+    assert not layout.same_dim_order([plain, channels_last])
+    assert layout.same_dim_order([plain, (0, 1)])
+    assert layout.same_dim_order(NHWC, NDHWC, channels_last)
+    assert not layout.same_dim_order((1, 0), (1, 0))
+    assert layout.same_dim_order((1, 0))
+
+
+@pytest.mark.parametrize("function", [layout.has_zero, layout.is_dynamic, layout.dim_order, layout.is_channels_last])
+def test_an_array_of_data_is_not_read_as_a_list_of_sizes(function):
+    with pytest.raises(TypeError, match="array of rank 2"):
+        function(np.zeros((2, 3)))

@@ -141,3 +141,8 @@ def test_a_bad_view_gives_the_numbers(action, kind, message):
 def test_empty_checks_its_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         at.empty(**{"shape": (2, 3), "dtype": "float32", **options})
+
+
+def test_in_raises_rather_than_miss_an_element():
+    with pytest.raises(TypeError, match="numpy"):
+        assert 3 in at.as_tensor(np.arange(5))

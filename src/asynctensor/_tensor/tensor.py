@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from math import prod
-from typing import Any, final
+from typing import Any, NoReturn, final
 
 import numpy as np
 import numpy.typing as npt
@@ -22,7 +22,7 @@ from asynctensor._tensor.offload_file import OffloadFile
 from asynctensor._tensor.sizing import DYNAMISMS, Dynamism, Sizing, resize_problem
 from asynctensor._tensor.storage import Storage, derived
 from asynctensor.layout import _indexing, _registry, _reshaping, _restriding, _retyping, _splitting
-from asynctensor.layout._bounds import check_within
+from asynctensor.layout._bounds import check_within, checked_layout
 from asynctensor.layout._contiguity import is_contiguous, is_dense
 from asynctensor.layout._dim_order import dim_order as order_of_strides
 from asynctensor.layout._dims import INT64_MAX, as_ints, checked_shape
@@ -147,6 +147,10 @@ class Tensor:
             raise TypeError("a tensor of rank 0 has no rows to iterate over")
         return (self[row] for row in range(self.shape[0]))
 
+    def __contains__(self, value: object) -> NoReturn:
+        """Python would otherwise compare ``value`` with each row's view, and never find it."""
+        raise TypeError("a Tensor cannot be searched with `in`; search its numpy() or a copy")
+
     def view(self, shape: int | Iterable[int]) -> "Tensor":
         """The elements under another shape, in which one -1 is inferred. A shape that needs a copy raises."""
         return self._view(_reshaping.view(self._layout, shape))
@@ -183,7 +187,7 @@ class Tensor:
         self, shape: int | Iterable[int], strides: int | Iterable[int], offset: int | None = None
     ) -> "Tensor":
         """Any view within the storage. ``offset`` counts from its start, and is this tensor's by default."""
-        return self._checked_view(_restriding.as_strided(self._layout, shape, strides, offset))
+        return self._checked_view(checked_layout(shape, strides, self._layout.offset if offset is None else offset))
 
     def view_dtype(self, dtype: Any) -> "Tensor":
         """The same bytes as another dtype. If that has another size, the last dim changes to match."""

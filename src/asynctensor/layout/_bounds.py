@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable
 
-from asynctensor.layout._dims import INT64_MAX, as_int, as_ints, checked_shape
-from asynctensor.layout._layout import Layout, extent
+from asynctensor.layout._dims import INT64_MAX, as_int, as_ints, valid_shape
+from asynctensor.layout._layout import Layout, extent, new_layout
 
 
 def checked_layout(shape: int | Iterable[int], strides: int | Iterable[int], offset: int) -> Layout:
     """A well-formed layout of plain ints. Whether it fits a storage is for ``check_within`` to say."""
-    shape = checked_shape(shape)
+    shape = valid_shape(as_ints(shape, "a shape"))
     strides = as_ints(strides, "strides")
     if len(strides) != len(shape):
         raise ValueError(f"shape {shape} has {len(shape)} dims, but strides {strides} has {len(strides)}")
     for stride in strides:
         if abs(stride) > INT64_MAX:
             raise ValueError(f"strides {strides} do not fit in 64 bits")
-    return Layout(shape, strides, as_int(offset, "an offset"))
+    return new_layout((shape, strides, offset if type(offset) is int else as_int(offset, "an offset")))
 
 
 def check_within(layout: Layout, storage_elements: int) -> None:

@@ -3,9 +3,10 @@
 import operator
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import cast
+from numbers import Integral
+from typing import Any
 
-from asynctensor.layout._layout import MAX_RANK, Strided, is_laid_out
+from asynctensor.layout._layout import MAX_RANK, Strided, as_numbers, is_laid_out
 
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
@@ -18,7 +19,7 @@ def dim_order(strides: Sequence[int] | Strided) -> tuple[int, ...]:
     if is_laid_out(strides):
         stored: tuple[int, ...] | None = getattr(strides, "dim_order", None)
         return dim_order(strides.strides) if stored is None else stored
-    lengths = [abs(stride) for stride in cast("Sequence[int]", strides)]
+    lengths = [abs(stride) for stride in as_numbers(strides)]
     return tuple(sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True))
 
 
@@ -34,29 +35,30 @@ def is_valid_dim_order(order: Iterable[int]) -> bool:
 def is_channels_last(order: Sequence[int] | Strided) -> bool:
     """Whether ``order`` is (0, 2, 3, 1) or (0, 2, 3, 4, 1). A layout or tensor is judged by its strides."""
     if is_laid_out(order):
-        return _nests_channels_last(order)
-    return tuple(cast("Sequence[int]", order)) in _CHANNELS_LAST.values()
+        wanted = _CHANNELS_LAST.get(len(order.shape))
+        return wanted is not None and _nests_in_order(order, wanted)
+    return tuple(as_numbers(order)) in _CHANNELS_LAST.values()
 
 
-def same_dim_order(*tensors: Strided) -> bool:
+def same_dim_order(*tensors: Any) -> bool:
     """Whether there are fewer than two tensors, or all have the default order, or all are channels-last.
 
-    Ranks may differ. Any other order fails, even if all share it. Dims of size 1 fit any order.
+    Takes tensors, layouts or dim orders, one by one or as one list. Ranks may differ. Any other order fails,
+    even if all share it. Dims of size 1 fit any order.
     """
-    return (
-        len(tensors) < 2
-        or all(nests_in_order(tensor, range(len(tensor.shape))) for tensor in tensors)
-        or all(map(_nests_channels_last, tensors))
-    )
+    if len(tensors) == 1 and isinstance(tensors[0], list | tuple) and not is_laid_out(tensors[0]):
+        tensors = tuple(each for each in tensors[0] if not isinstance(each, Integral))  # or else it is one dim order
+    return len(tensors) < 2 or all(map(_is_default, tensors)) or all(map(is_channels_last, tensors))
 
 
-def nests_in_order(tensor: Strided, order: Iterable[int]) -> bool:
+def _is_default(order: Sequence[int] | Strided) -> bool:
+    if is_laid_out(order):
+        return _nests_in_order(order, range(len(order.shape)))
+    return all(dim == position for position, dim in enumerate(as_numbers(order)))
+
+
+def _nests_in_order(tensor: Strided, order: Iterable[int]) -> bool:
     """Whether the strides never grow along ``order``, leaving out dims of size 1."""
     shape, strides = tensor.shape, tensor.strides
     lengths = [abs(strides[dim]) for dim in order if shape[dim] != 1]
     return all(outer >= inner for outer, inner in pairwise(lengths))
-
-
-def _nests_channels_last(tensor: Strided) -> bool:
-    order = _CHANNELS_LAST.get(len(tensor.shape))
-    return order is not None and nests_in_order(tensor, order)

@@ -77,12 +77,12 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
 
 def as_dtype(value: object) -> DType:
     """The type that a name, a NumPy or JAX type, or a PyTorch dtype stands for."""
+    if isinstance(value, str) and value in DTYPES:
+        return DTYPES[value]
     if isinstance(value, DType):
         return value
     if type(value).__module__ == "torch":
-        value = str(value).removeprefix("torch.")
-    if isinstance(value, str) and value in DTYPES:
-        return DTYPES[value]
+        return as_dtype(str(value).removeprefix("torch."))
     try:
         if value is None:
             raise TypeError  # NumPy would read it as float64

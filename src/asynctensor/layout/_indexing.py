@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from asynctensor.layout._dims import as_int, wrap_dim
-from asynctensor.layout._layout import MAX_RANK, Layout
+from asynctensor.layout._layout import MAX_RANK, Layout, new_layout
 
 
 def index(layout: Layout, key: Any) -> Layout:
@@ -51,7 +51,7 @@ def index(layout: Layout, key: Any) -> Layout:
     new_shape += shape[dim:]
     if len(new_shape) > MAX_RANK:
         raise IndexError(f"the index gives rank {len(new_shape)}, which is above the limit of {MAX_RANK}")
-    return Layout(new_shape, new_strides + strides[dim:], layout.offset if 0 in new_shape else offset)
+    return new_layout((new_shape, new_strides + strides[dim:], layout.offset if 0 in new_shape else offset))
 
 
 def narrow(layout: Layout, dim: int, start: int, length: int) -> Layout:
@@ -64,7 +64,7 @@ def narrow(layout: Layout, dim: int, start: int, length: int) -> Layout:
         raise ValueError(f"start {start} and length {length} do not fit dim {dim} of size {shape[dim]}")
     sizes = list(shape)
     sizes[dim] = length
-    return Layout(tuple(sizes), strides, offset if 0 in sizes else offset + first * strides[dim])
+    return new_layout((tuple(sizes), strides, offset if 0 in sizes else offset + first * strides[dim]))
 
 
 def select(layout: Layout, dim: int, position: int) -> Layout:
@@ -74,7 +74,7 @@ def select(layout: Layout, dim: int, position: int) -> Layout:
     position = _position(position, dim, shape)
     if 0 not in shape:
         offset += position * strides[dim]
-    return Layout(shape[:dim] + shape[dim + 1 :], strides[:dim] + strides[dim + 1 :], offset)
+    return new_layout((shape[:dim] + shape[dim + 1 :], strides[:dim] + strides[dim + 1 :], offset))
 
 
 def _position(item: Any, dim: int, shape: tuple[int, ...]) -> int:

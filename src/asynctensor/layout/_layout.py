@@ -1,6 +1,7 @@
 """Where a tensor's elements lie in its storage. Strides and offsets count elements, not bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol, TypeGuard, cast
 
 MAX_RANK = 64  # NumPy's limit
@@ -12,6 +13,10 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+
+
+# For the calculators: a named tuple's own constructor runs Python code, which is a tenth of what a view costs.
+new_layout: Callable[[tuple[tuple[int, ...], tuple[int, ...], int]], Layout] = partial(tuple.__new__, Layout)
 
 
 class Strided(Protocol):
@@ -31,7 +36,17 @@ def is_laid_out(value: object) -> TypeGuard[Strided]:
 
 
 def shape_of(value: Sequence[int] | Strided) -> Sequence[int]:
-    return value.shape if is_laid_out(value) else cast("Sequence[int]", value)
+    return value.shape if is_laid_out(value) else as_numbers(value)
+
+
+def as_numbers(value: object) -> Sequence[int]:
+    """For a shape, strides or a dim order. An array of data would give an answer about its elements."""
+    rank = getattr(value, "ndim", 1)
+    if rank != 1:
+        raise TypeError(
+            f"expected a list of integers, a Layout or a Tensor, not an array of rank {rank}; use as_tensor"
+        )
+    return cast("Sequence[int]", value)
 
 
 def default_strides(shape: Sequence[int] | Strided) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from math import prod
 
 from asynctensor.layout._dims import as_ints, check_rank, checked_shape, wrap_dim
-from asynctensor.layout._layout import MAX_RANK, Layout, default_strides
+from asynctensor.layout._layout import MAX_RANK, Layout, default_strides, new_layout
 
 
 def reshape(layout: Layout, shape: int | Iterable[int]) -> Layout | None:
@@ -12,17 +12,33 @@ def reshape(layout: Layout, shape: int | Iterable[int]) -> Layout | None:
     old_shape, old_strides, offset = layout
     count = prod(old_shape)
     shape = as_ints(shape, "a shape")
-    if prod(shape) != count or len(shape) > MAX_RANK or (shape and min(shape) < 0):
-        shape = _inferred(shape, old_shape, count)
+    if len(shape) > MAX_RANK:
+        check_rank(len(shape))
+    known, unknown = 1, False
+    for size in shape:
+        if size >= 0:
+            known *= size
+        elif size != -1 or unknown:
+            raise ValueError(f"shape {shape} may have one -1 and no other negative size")
+        else:
+            unknown = True
+    if unknown and known and count % known == 0:
+        sizes = [*shape]
+        sizes[shape.index(-1)] = count // known
+        shape = tuple(sizes)
+    elif unknown and known == count:
+        raise ValueError(f"the -1 in shape {shape} could be any size, since shape {old_shape} has 0 elements")
+    elif known != count:
+        raise ValueError(f"shape {shape} cannot hold exactly the {count} elements of shape {old_shape}")
     if count == 0:
         return layout if shape == old_shape else Layout(checked_shape(shape), default_strides(shape), offset)
 
     # From the innermost dim outwards, each new dim is cut from a run of `left` evenly spaced positions, `step`
     # apart. A run that the new size does not divide must go on into the next old dim without a jump.
-    strides: tuple[int, ...] = ()
+    strides = []
     dim = len(old_shape)
     left = step = 1
-    for size in shape[::-1]:
+    for size in reversed(shape):
         while left % size:
             dim -= 1
             if old_shape[dim] != 1:
@@ -31,10 +47,11 @@ def reshape(layout: Layout, shape: int | Iterable[int]) -> Layout | None:
                 elif old_strides[dim] != step * left:
                     return None
                 left *= old_shape[dim]
-        strides += (step,)
+        strides.append(step)
         step *= size
         left //= size
-    return Layout(shape, strides[::-1], offset)
+    strides.reverse()
+    return new_layout((shape, tuple(strides), offset))
 
 
 def view(layout: Layout, shape: int | Iterable[int]) -> Layout:
@@ -56,37 +73,20 @@ def expand_dims(layout: Layout, dim: int) -> Layout:
     check_rank(rank + 1)
     # Any stride would do; this one sorts the new dim just outside its neighbour in the dim order.
     stride = strides[dim] * (shape[dim] or 1) if dim < rank else 1
-    return Layout((*shape[:dim], 1, *shape[dim:]), (*strides[:dim], stride, *strides[dim:]), offset)
+    return new_layout(((*shape[:dim], 1, *shape[dim:]), (*strides[:dim], stride, *strides[dim:]), offset))
 
 
 def squeeze(layout: Layout, dim: int | Iterable[int] | None = None) -> Layout:
     """Without the dims of size 1: all of them, or those named. A named dim of another size stays."""
     shape, strides, offset = layout
     rank = len(shape)
-    if dim is None:
-        kept = [each for each in range(rank) if shape[each] != 1]
-    else:
-        dims = (dim,) if type(dim) is int else as_ints(dim, "dims")
-        named = [wrap_dim(each, rank, allow_scalar=True) for each in dims] or range(rank)
-        kept = [each for each in range(rank) if shape[each] != 1 or each not in named]
-    return Layout(tuple([shape[each] for each in kept]), tuple([strides[each] for each in kept]), offset)
-
-
-def _inferred(shape: tuple[int, ...], old_shape: tuple[int, ...], count: int) -> tuple[int, ...]:
-    """``shape`` with its -1 filled in so that it holds ``count`` elements."""
-    check_rank(len(shape))
-    unknown = None
-    for dim, size in enumerate(shape):
-        if size < 0:
-            if size != -1 or unknown is not None:
-                raise ValueError(f"shape {shape} may have one -1 and no other negative size")
-            unknown = dim
-    if unknown is not None:
-        known = -prod(shape)
-        if known and count % known == 0:
-            sizes = list(shape)
-            sizes[unknown] = count // known
-            return tuple(sizes)
-        if known == count == 0:
-            raise ValueError(f"the -1 in shape {shape} could be any size, since shape {old_shape} has 0 elements")
-    raise ValueError(f"shape {shape} cannot hold exactly the {count} elements of shape {old_shape}")
+    named = []  # none means all
+    if dim is not None:
+        for each in (dim,) if type(dim) is int else as_ints(dim, "dims"):
+            named.append(wrap_dim(each, rank, allow_scalar=True))
+    sizes, steps = [], []
+    for each, size in enumerate(shape):
+        if size != 1 or (named and each not in named):
+            sizes.append(size)
+            steps.append(strides[each])
+    return new_layout((tuple(sizes), tuple(steps), offset))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from asynctensor.layout._bounds import checked_layout
 from asynctensor.layout._dims import as_int, as_ints, valid_shape, wrap_dim
-from asynctensor.layout._layout import Layout
+from asynctensor.layout._layout import Layout, new_layout
 
 
 def permute(layout: Layout, dims: Iterable[int]) -> Layout:
@@ -22,7 +22,7 @@ def permute(layout: Layout, dims: Iterable[int]) -> Layout:
         new_strides.append(strides[dim])
     if not len(dims) == seen.bit_count() == rank:
         raise ValueError(f"dims {dims} must name each of the {rank} dims of shape {shape} once")
-    return Layout(tuple(new_shape), tuple(new_strides), offset)
+    return new_layout((tuple(new_shape), tuple(new_strides), offset))
 
 
 def transpose(layout: Layout, a: int, b: int) -> Layout:
@@ -35,7 +35,7 @@ def transpose(layout: Layout, a: int, b: int) -> Layout:
     new_shape, new_strides = list(shape), list(strides)
     new_shape[a], new_shape[b] = shape[b], shape[a]
     new_strides[a], new_strides[b] = strides[b], strides[a]
-    return Layout(tuple(new_shape), tuple(new_strides), offset)
+    return new_layout((tuple(new_shape), tuple(new_strides), offset))
 
 
 def broadcast_to(layout: Layout, shape: int | Iterable[int]) -> Layout:
@@ -48,7 +48,7 @@ def broadcast_to(layout: Layout, shape: int | Iterable[int]) -> Layout:
     if -1 in wanted[:added]:
         raise ValueError(f"cannot broadcast shape {old_shape} to {wanted}: a new leading dim has no size to keep")
     if wanted[added:] == old_shape:  # the usual case, which is spared the loop
-        return Layout(valid_shape(wanted), (0,) * added + old_strides, offset)
+        return new_layout((valid_shape(wanted), (0,) * added + old_strides, offset))
     sizes, strides = list(wanted), [0] * len(wanted)
     for dim, size in enumerate(old_shape, added):
         if wanted[dim] == size or wanted[dim] == -1:
@@ -58,7 +58,7 @@ def broadcast_to(layout: Layout, shape: int | Iterable[int]) -> Layout:
                 f"cannot broadcast shape {old_shape} to {wanted}: dim {dim - added} has size {size}, "
                 f"not 1 or {wanted[dim]}"
             )
-    return Layout(valid_shape(tuple(sizes)), tuple(strides), offset)
+    return new_layout((valid_shape(tuple(sizes)), tuple(strides), offset))
 
 
 def diagonal(layout: Layout, offset: int = 0, a: int = 0, b: int = 1) -> Layout:
@@ -77,7 +77,7 @@ def diagonal(layout: Layout, offset: int = 0, a: int = 0, b: int = 1) -> Layout:
     steps.append(strides[a] + strides[b])
     if 0 not in sizes:
         start += skip_a * strides[a] + skip_b * strides[b]
-    return Layout(tuple(sizes), tuple(steps), start)
+    return new_layout((tuple(sizes), tuple(steps), start))
 
 
 def as_strided(

@@ -1,6 +1,6 @@
 """Views of the same bytes as elements of another size. The results count in the new elements."""
 
-from asynctensor.layout._layout import Layout
+from asynctensor.layout._layout import Layout, new_layout
 
 
 def view_dtype(layout: Layout, old_itemsize: int, new_itemsize: int) -> Layout:
@@ -16,11 +16,11 @@ def view_dtype(layout: Layout, old_itemsize: int, new_itemsize: int) -> Layout:
             f"as {new_itemsize}-byte elements: {obstacle}"
         )
     shape, strides, offset = layout
-    return Layout(
-        (*shape[:-1], shape[-1] * old_itemsize // new_itemsize),
-        (*[stride * old_itemsize // new_itemsize for stride in strides[:-1]], 1),
-        offset * old_itemsize // new_itemsize,
-    )
+    sizes, steps = [*shape], [*strides]
+    sizes[-1], steps[-1] = shape[-1] * old_itemsize // new_itemsize, 1
+    for dim in range(len(shape) - 1):
+        steps[dim] = strides[dim] * old_itemsize // new_itemsize
+    return new_layout((tuple(sizes), tuple(steps), offset * old_itemsize // new_itemsize))
 
 
 def real(layout: Layout) -> Layout:
@@ -35,7 +35,7 @@ def imag(layout: Layout) -> Layout:
 
 def _half(layout: Layout, which: int) -> Layout:
     shape, strides, offset = layout
-    return Layout(shape, tuple([2 * stride for stride in strides]), 2 * offset + (0 if 0 in shape else which))
+    return new_layout((shape, tuple([2 * stride for stride in strides]), 2 * offset + (0 if 0 in shape else which)))
 
 
 def _obstacle(layout: Layout, old_itemsize: int, new_itemsize: int) -> str | None:
@@ -48,6 +48,8 @@ def _obstacle(layout: Layout, old_itemsize: int, new_itemsize: int) -> str | Non
         return None
     if shape[-1] != 1 and strides[-1] != 1:
         return f"the last dim has stride {strides[-1]}, not 1"
+    if old_itemsize % new_itemsize == 0:  # every old element starts a new one
+        return None
     if offset * old_itemsize % new_itemsize:
         return f"the view starts at byte {offset * old_itemsize}, not a multiple of {new_itemsize}"
     for dim in range(len(shape) - 1):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from asynctensor.layout._dims import as_int, as_ints, wrap_dim
-from asynctensor.layout._layout import Layout
+from asynctensor.layout._layout import Layout, new_layout
 
 
 def split(layout: Layout, size_or_sizes: int | Iterable[int], dim: int = 0) -> list[Layout]:
@@ -54,6 +54,6 @@ def _pieces(layout: Layout, dim: int, sizes: Iterable[int]) -> list[Layout]:
     start = offset
     for size in sizes:
         new_shape = (*before, size, *after)
-        pieces.append(Layout(new_shape, strides, offset if 0 in new_shape else start))
+        pieces.append(new_layout((new_shape, strides, offset if 0 in new_shape else start)))
         start += size * strides[dim]
     return pieces
