@@ -101,6 +101,12 @@ def test_a_peer_needs_only_safetensors(server, place, chunked):
         assert_same(array, TREE[name])
 
 
+@pytest.mark.parametrize("content", [{"json": {"x": [1, 2]}}, {"files": {"file": safetensors.numpy.save({})}}])
+def test_json_and_forms_are_told_what_to_send(server, content):
+    response = server.client.post("/echo", **content)
+    assert (response.status_code, "the body itself must be a safetensors file" in response.text) == (400, True)
+
+
 def test_an_empty_tree(server):
     assert at.load(server.client.post("/echo", content=safetensors.numpy.save({})).content).result(20) == {}
 

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 
+import anyio
 import ml_dtypes
 import numpy as np
 import pytest
@@ -244,3 +245,32 @@ async def test_a_task_cancelled_twice_has_let_go_when_it_ends(sim):
         with pytest.raises(asyncio.CancelledError):
             await task
         assert (at.statistics().transfers_in_flight, at.statistics().staging_in_use) == (0, 0)
+
+
+async def test_a_send_behind_one_that_stopped_in_mid_message_writes_nothing():
+    """Its bytes would complete the first message, which would arrive with wrong values."""
+    written, stalled = [], anyio.Event()
+
+    class Stalling:
+        async def send(self, data):
+            written.append(data)
+            if len(written) == 2:
+                stalled.set()
+                await anyio.sleep_forever()
+
+    async def first():
+        with scope:
+            await at.send(stream, noise(MIB))
+
+    async def second():
+        with pytest.raises(ConnectionAbortedError, match="stopped in mid-message"):
+            await at.send(stream, noise(MIB, 1))
+
+    stream, scope = Stalling(), anyio.CancelScope()
+    async with anyio.create_task_group() as group:
+        group.start_soon(first)
+        await stalled.wait()
+        group.start_soon(second)
+        await anyio.wait_all_tasks_blocked()
+        scope.cancel()
+    assert len(written) == 2

@@ -1,8 +1,10 @@
 """Byte streams belong to an event loop, so the task that called us carries each chunk's bytes across."""
 
+import errno
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -115,6 +117,29 @@ class StreamSource(SequentialSource):
         self.filled(views)
 
 
+class _Line:
+    """What the sends that are in progress on one stream share. They take turns."""
+
+    def __init__(self) -> None:
+        self.senders = 0
+        self.is_in_message = False
+
+
+_lines: dict[int, _Line] = {}
+
+
+@contextmanager
+def _line_of(stream_id: int) -> Iterator[_Line]:
+    line = _lines.setdefault(stream_id, _Line())
+    line.senders += 1
+    try:
+        yield line
+    finally:
+        line.senders -= 1
+        if not line.senders:
+            _lines.pop(stream_id, None)
+
+
 class StreamSink(SequentialSink):
     keeps_buffers = False  # its writer copies what a transport might keep
     piece_bytes = _PRIVATE_PIECE_BYTES
@@ -124,15 +149,20 @@ class StreamSink(SequentialSink):
         self._writer = wires.writer_for(stream)
         super().__init__(self._writer.name)
         self.before_last_byte: Callable[[], object] = lambda: None  # by raising, it leaves the message incomplete
+        self._stream_id = id(stream)
         self._turn = _Turn()
 
     async def pump(self, job: Job[T]) -> T:
-        result = await _pump(job, self.sequencer, self._serve)
+        with _line_of(self._stream_id) as line:
+            result = await _pump(job, self.sequencer, partial(self._serve, line))
         if self._writer.flush is not None:
             await self._writer.flush()
         return result
 
-    async def _serve(self, request: Request) -> None:
+    async def _serve(self, line: _Line, request: Request) -> None:
+        if line.is_in_message and not request.offset:  # the peer would take these bytes for the other's tensors
+            raise OSError(errno.ECONNABORTED, f"An earlier send to {self.name} stopped in mid-message; close it")
+        line.is_in_message = True
         left = self.size - request.offset
         for view in _slices(request.views, self._writer.slice_bytes):
             left -= len(view)
@@ -140,6 +170,7 @@ class StreamSink(SequentialSink):
                 view = memoryview(bytes(view))
                 self.before_last_byte()
             await self._writer.write(view)
+            line.is_in_message = bool(left)
             await self._turn.end_if_long()
 
 

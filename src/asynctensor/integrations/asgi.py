@@ -131,5 +131,13 @@ async def read_tensors(
         except OverMaxBytes as error:
             raise HTTPException(413, str(error)) from error
         except (FormatError, MismatchError, TypeError) as error:  # the last for a dtype that the framework lacks
-            raise HTTPException(400, str(error)) from error
+            raise HTTPException(400, f"{error}{_advice(request)}") from error
     return tree
+
+
+def _advice(request: Request) -> str:
+    """The type is not demanded, since clients seldom set it, but it explains the commonest mistakes."""
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind in ("application/json", "multipart/form-data"):
+        return f"; it was sent as {kind}, but the body itself must be a safetensors file"
+    return ""
