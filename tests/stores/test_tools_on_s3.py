@@ -64,6 +64,37 @@ async def test_a_damaged_checkpoint_is_passed_over(s3, folder):
         assert (await checkpoints.restore(fallback=True))[0] == 1
 
 
+async def test_a_failing_server_is_no_reason_to_fall_back(proxy, folder):
+    async with at.Checkpointer(folder, storage_options=proxy.options) as checkpoints:
+        for step in (1, 2):
+            await (await checkpoints.save(step, {"w": noise(1000, step)}))
+        proxy.meddle = lambda request: "step-00000002/tensors" in request.target and Reply(503)
+        with pytest.raises(OSError, match="503"):
+            await checkpoints.restore(fallback=True)
+
+
+async def test_a_manifest_that_arrives_after_its_save_has_failed_finds_its_files(s3, proxy, folder):
+    def is_commit(request):
+        return request.method == "PUT" and "manifest" in request.target
+
+    async with at.Checkpointer(folder, keep=1, storage_options=proxy.options) as checkpoints:
+        await (await checkpoints.save(1, {"w": noise(10)}))
+        proxy.meddle = lambda request: is_commit(request) and Reply(504)
+        with pytest.raises(OSError, match="504"):
+            await (await checkpoints.save(2, {"w": noise(10, 2)}))
+        assert checkpoints.steps() == [1]
+        assert proxy.answer(next(filter(is_commit, reversed(proxy.requests)))).status == 200
+        assert_same((await checkpoints.restore())[1]["w"], noise(10, 2))
+        proxy.meddle = lambda request: None
+        await checkpoints.save(3, {"w": noise(10)})
+    assert {key.split("/")[0] for key in s3.keys_under(folder)} == {"step-00000003"}
+
+
+def test_a_web_server_is_not_taken_for_a_run_without_checkpoints(web):
+    with pytest.raises(ValueError, match="neither listed nor saved"):
+        at.Checkpointer(f"{web.url}/run")
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_distributed_checkpoints(s3, folder):
     torch, dcp = pytest.importorskip("torch"), pytest.importorskip("torch.distributed.checkpoint")

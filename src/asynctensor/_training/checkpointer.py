@@ -4,6 +4,7 @@ import operator
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, final
 
@@ -52,6 +53,13 @@ class Checkpointer:
         location = locate(root, storage_options)
         if location is None:
             raise TypeError(f"root must be the path or URL of a folder, not a {type(root).__name__}")
+        try:
+            location.check_writable()
+        except ValueError:  # or `restore` would find no steps, which a program takes as leave to start afresh
+            raise ValueError(
+                f"{location.name} is on a web server, where steps can be neither listed nor saved; "
+                "give a folder, or an s3://, gs:// or az:// URL"
+            ) from None
         if snapshot not in MODES:
             raise ValueError(f"snapshot is {snapshot!r}; it must be one of {', '.join(map(repr, MODES))}")
         retention = Retention(
@@ -69,7 +77,6 @@ class Checkpointer:
         Its result is another transfer, done when the step is committed. A save first waits for the one
         before it; if that failed and nobody has seen the error, this one raises it and saves nothing.
         """
-        self._root.location.check_writable()
         own = self._in_this_process()
         save = Save(own.writer, _whole_number("step", step, least=0), state)
         with own.lock:
@@ -187,9 +194,11 @@ def _report_beside(error: BaseException, failure: Exception) -> None:
 
 
 def _whole_number(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    number = None
+    with suppress(TypeError):
+        number = operator.index(value)
+    if number is None or isinstance(value, bool):
         raise TypeError(f"{name} must be a whole number, not {value!r:.60}")
-    number = operator.index(value)
     if not least <= number <= _LARGEST_NUMBER:
         raise ValueError(f"{name} is {number}; it must be from {least} to 2**63 - 1")
     return number

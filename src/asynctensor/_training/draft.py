@@ -26,6 +26,7 @@ class Draft:
         self._root = root
         self._names: list[str] = []  # of all the files that it may have made
         self._tensors: dict[str, tuple[DataFile, str | None]] = {}
+        self._may_commit_late = False
 
     def _new_name(self) -> str:
         self._names.append(step_folder.data_name(self.commit.serial, len(self._names)))
@@ -76,10 +77,14 @@ class Draft:
         self.folder.sync_folder()
         self._root.location.sync_folder()
         self._names.append(step_folder.manifest_name(self.commit.serial))
+        self._may_commit_late = not self._root.is_local  # a request that has failed here may yet reach the store
         self._root.manifest(self.commit).write_bytes(data, durable=True)
         return contents
 
     def discard(self) -> None:
         """What cannot be removed now is a leftover for later. It blocks."""
         with suppress(OSError):
-            self._root.clear(self.commit.step, self._names, spare=None)
+            if self._may_commit_late:  # its files stay, or it would be a damaged step, and the latest
+                self._root.manifest(self.commit).remove()
+            else:
+                self._root.clear(self.commit.step, self._names, spare=None)

@@ -14,7 +14,8 @@ from asynctensor._runtime.job import Job
 from asynctensor._runtime.steps import Steps, call
 from asynctensor._training.root import Commit, Root
 
-# What filesystems report for a bad sector or a failed checksum. Any other fault says nothing about the step.
+# What filesystems report for a bad sector or a failed checksum. Any other fault says nothing about the step,
+# and nor does an object store's EIO, which is a server that is failing or overloaded.
 _DAMAGE_ERRNOS = (errno.EIO, errno.EBADMSG)
 
 
@@ -36,7 +37,7 @@ def restore(
             commits = yield from call(root.pool, root.commits)
             if commit not in commits:  # replaced or removed while it was being read
                 continue
-            if isinstance(error, OSError) and error.errno not in _DAMAGE_ERRNOS:
+            if isinstance(error, OSError) and not (root.is_local and error.errno in _DAMAGE_ERRNOS):
                 raise
             note_damage(commit)
             if not fallback:

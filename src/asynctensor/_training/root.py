@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from asynctensor._io import step_folder
 from asynctensor._stores.base import Location
+from asynctensor._stores.local import LocalPath
 
 _FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})")
 _LOCK_NAME = ".checkpointer.lock"
@@ -38,6 +39,7 @@ class Root:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.name, self.pool = location.name, location.pool
+        self.is_local = isinstance(location, LocalPath)
 
     def folder(self, step: int) -> Location:
         return self.location.child(folder_name(step))
