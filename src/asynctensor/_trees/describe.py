@@ -46,8 +46,9 @@ def _describe_value(value: Any, name: str | None) -> Any:
         return float(value) if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
     elif isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
+    kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
     raise TypeError(
-        f"{_label(name)} is a {type(value).__module__}.{type(value).__qualname__}, which cannot be saved; the leaves "
+        f"{_label(name)} is a {kind}, which cannot be saved; the leaves "
         "of a tree are arrays, None, bool, int, float, str, bytes and NumPy scalars"
     )
 
@@ -87,7 +88,11 @@ def _skeleton(node: Any, name: str | None, depth: int, unused: dict[str, int]) -
         raise ValueError("a key is repeated")
     children = zip(keys, body[1] if kind in _MAPPINGS else body, strict=True)
     branch = Branch(kind, keys, [_skeleton(child, child_name(name, key), depth + 1, unused) for key, child in children])
-    if kind in _MAPPINGS and len(body) > 2:
+    if kind == "object":
+        if type(body[2]) is not str:
+            raise TypeError("an object's type is not a string")
+        branch.metadata = body[2]
+    elif kind == "ordered" and len(body) > 2:
         branch.metadata = _skeleton(body[2], name, depth + 1, {})
     return branch
 

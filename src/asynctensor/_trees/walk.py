@@ -73,7 +73,15 @@ def unflatten(skeleton: Any, leaves: Sequence[Any] | Mapping[int, Any]) -> Any:
 
 def child_name(parent: str | None, key: object) -> str:
     """A leaf's name is its path joined with dots. The root has no name."""
-    return str(key) if parent is None else f"{parent}.{key}"
+    text = key if type(key) is str else _spelled(key)
+    return text if parent is None else f"{parent}.{text}"
+
+
+def _spelled(key: object) -> str:
+    """A subclass of str or int, such as an enum, is spelled as the plain value that a file keeps of it."""
+    if isinstance(key, bool | np.generic):
+        return str(key)
+    return str.__str__(key) if isinstance(key, str) else int.__repr__(key) if isinstance(key, int) else str(key)
 
 
 def nodes(skeleton: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
