@@ -1,6 +1,7 @@
 import errno
 import os
 import random
+import threading
 
 import anyio
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 import asynctensor as at
 from asynctensor._io import piecewise_file
+from asynctensor._io.create import TensorWriter
 from tests.support import MIB, assert_same, held_stream, noise, pattern
 
 
@@ -157,3 +159,43 @@ def test_bad_pieces_raise_at_the_call_and_change_nothing(path):
 def test_bad_declarations(path, specs):
     with pytest.raises(ValueError):
         at.create(path, specs)
+
+
+def test_a_numpy_scalar_fills_a_tensor_without_dims(tmp_path):
+    with at.create(tmp_path / "x", {"loss": ((), "float32")}) as writer:
+        writer.write("loss", np.float32(0.5))
+    assert_same(at.load(tmp_path / "x").result()["loss"], np.array(0.5, "float32"))
+
+
+def test_a_write_that_fails_just_as_the_block_is_left_commits_nothing(tmp_path, monkeypatch):
+    ending, committing = threading.Event(), threading.Event()
+    end_write, start_finishing = TensorWriter._end_write, TensorWriter._start_finishing
+
+    def late_end_write(*arguments):
+        ending.set()
+        assert committing.wait(60)
+        end_write(*arguments)
+
+    def noted_start_finishing(writer):
+        job = start_finishing(writer)
+        committing.set()
+        return job
+
+    def full_once(*_):
+        monkeypatch.setattr(os, "pwritev", pwritev)
+        assert started.wait(60)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def write_and_leave():
+        with at.create(tmp_path / "x", {"x": ((MIB,), "uint8")}) as writer:
+            monkeypatch.setattr(os, "pwritev", full_once)
+            writer.write("x", np.ones(MIB, "uint8"))
+            started.set()
+            assert ending.wait(60)
+
+    started, pwritev = threading.Event(), os.pwritev
+    monkeypatch.setattr(TensorWriter, "_end_write", late_end_write)
+    monkeypatch.setattr(TensorWriter, "_start_finishing", noted_start_finishing)
+    with pytest.raises(OSError, match="No space"):
+        write_and_leave()
+    assert not os.listdir(tmp_path)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, final
 
+import numpy as np
+
 from asynctensor._engine import order
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.write_plan import WritePlan
@@ -78,6 +80,8 @@ class TensorWriter(Session):
             raise KeyError(
                 f"{self._name} has no tensor named {name!r}; it has {listed(list(map(repr, self._tensors)))}"
             )
+        if isinstance(array, np.generic):
+            array = np.asarray(array)
         if not is_array(array):
             raise TypeError(f"the rows for {name!r} must be an array, not a {type(array).__name__}")
         row, rows = self._tensors[name]
@@ -96,8 +100,9 @@ class TensorWriter(Session):
             rows.give(start, stop)
             written: list[bool] = []
             job.outcome.add_callback(partial(self._note_failure, job))
-            job.on_end.append(partial(self._end_write, job, rows, start, stop, written))
             self._admit(job)
+            # The last added runs first: a commit must wait for this job until its unwritten rows are taken back.
+            job.on_end.append(partial(self._end_write, job, rows, start, stop, written))
             self._backlog[job] = None
             payload.enlist(job)
             job.start(self._write_steps(job, payload, self._file.offsets[row] + start * rows.row_bytes, written))
