@@ -5,24 +5,34 @@ The only outcomes allowed are a value and a FormatError. Each input follows from
 """
 
 import argparse
+import io
+import json
 import math
 import pickle
 import pickletools
 import random
 import resource
+import shlex
 import signal
 import sys
+import tempfile
 import traceback
 import warnings
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+import asynctensor as at
 from asynctensor._errors import FormatError
-from asynctensor._formats import npy, paddle_record
+from asynctensor._formats import dcp_metadata, manifest, npy, paddle_record, seal, shard_index
+from asynctensor._io import discover, step_folder
+from asynctensor._io.catalog import Catalog, OpenFile
+from asynctensor._stores.file_object import BytesSource
 from asynctensor._trees.walk import PLAIN_TYPES, flatten, unflatten
 from asynctensor.layout._dtypes import from_numpy
 from tests.formats.pickles import Call, legacy_torch, torch_tensor, unzipped, whole, zipped
@@ -31,6 +41,14 @@ from tests.formats.reading import GOLDEN, Bytes, stored_bytes, table_of
 EDGE_NUMBERS = [0, 1, 2, 8, 64, 65, 127, 128, 255, 2**15, 2**16 - 1, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63, -1]
 EDGE_TEXTS = [b"-1", b"0", b"1e999", b"9" * 30, b"null", b"true", b"[]", b"{}", b'""', b"()", b"\\", b"[" * 2000]
 EDGE_VALUES = [None, True, -1, 0, 1, 2**31, 2**64, 2**5000, 0.5, "", "a" * 300, b"ab", (), (1, 1), (2**40,), [], {}]
+EDGE_JSON = [
+    *EDGE_NUMBERS,
+    *[None, True, False, 0.5, 1.0, math.inf, math.nan, 10**400, "", "0", "a" * 300, "\0", "\udc80", "../a", "1,-1"],
+    *["F4", "F64", "BOOL", "float32", "bfloat16", "object", "<U1", "<M8", "|S0", "MapTensor", "9999999999"],
+    *[[], {}, [[]], [{}], [0], [0, 0], [[0, 1]], [2**40, 0], {"": {}}, {"tuple": []}, {"int": "0x" + "f" * 5000}],
+    *[{"float": "7ff8000000000000"}, {"bytes": "YQ=="}, {"numpy": ["int8", "01"]}, {"numpy": ["<M8[s]", "00" * 8]}],
+    *[{"ordered": [[], [], 1]}, {"counter": [[1], ["a"]]}, {"object": [[], [], "MapTensor"]}],
+]
 
 
 def mutate_bytes(data: bytes, rng: random.Random) -> bytes:
@@ -69,6 +87,68 @@ def mutate_opcodes(data: bytes, rng: random.Random) -> bytes:
         new = rng.choice([value, value, earlier, earlier, rng.choice(opcodes)])
         opcodes[at] = rng.choice([new, opcodes[at] + b"0" + new, opcodes[at] + b"0" + new, opcodes[at] + new])
     return b"".join(opcodes)
+
+
+def members(node: object) -> list[tuple[list | dict, int | str]]:
+    """Each container in a JSON value, with each of its keys."""
+    keys = list(node) if type(node) is dict else range(len(node)) if type(node) is list else ()
+    return [pair for key in keys for pair in [(node, key), *members(node[key])]]
+
+
+def mutate_structure(document: object, rng: random.Random) -> object:
+    """Edit whole values in place, so that the result is still JSON."""
+    for _ in range(rng.choice([1, 1, 1, 2, 3])):
+        if not (places := members(document)):
+            break
+        (parent, key), (other, other_key) = rng.choice(places), rng.choice(places)
+        old, new = parent[key], json.loads(json.dumps(rng.choice([other[other_key], *rng.sample(EDGE_JSON, 2)])))
+        match rng.randrange(10):
+            case 0:
+                del parent[key]
+            case 1 if type(parent) is list:
+                parent.insert(key, new)
+            case 1:
+                parent[str(rng.choice([other_key, new]))] = parent.pop(key)
+            case 2:
+                parent[key] = [old]
+            case 3 | 4 | 5 if type(old) is int:
+                parent[key] = rng.choice([old - 1, old + 1, rng.choice(EDGE_NUMBERS)])
+            case 3 | 4 if type(old) is str:
+                parent[key] = mutate_bytes(old.encode("ascii", "replace"), rng).decode("latin-1")
+            case _:
+                parent[key] = new
+    return document
+
+
+def compact(document: object) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def mutate_json(data: bytes, rng: random.Random) -> bytes:
+    return compact(mutate_structure(json.loads(data), rng))
+
+
+def mutate_sealed_json(seal_again: Callable[[bytes], bytes], data: bytes, rng: random.Random) -> bytes:
+    document = json.loads(data)
+    document["digest"] = "0" * len(document["digest"])
+    return seal_again(compact(mutate_structure(document, rng)))
+
+
+def mutate_sealed_file(data: bytes, rng: random.Random) -> bytes:
+    """Edit a safetensors file of ours, most often the JSON within its metadata, and give it a valid digest."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    entries, payload = json.loads(data[8:end]), data[end:]
+    metadata = entries.pop("__metadata__") | {seal.DIGEST_KEY: seal.HEADER.blank}
+    match rng.randrange(5):
+        case 0:
+            mutate_structure(entries, rng)
+        case 1:
+            payload = mutate_bytes(payload, rng)[: len(payload)].ljust(len(payload), b"\0")
+        case _:
+            metadata[seal.CONTENT_KEY] = mutate_json(metadata[seal.CONTENT_KEY].encode(), rng).decode()
+    padding = b" " * rng.choice([0, *[seal.LEAST_PADDING] * 9])  # without it, another tool has rewritten the file
+    header = seal.HEADER.fill(compact({"__metadata__": metadata} | entries) + padding)
+    return len(header).to_bytes(8, "little") + header + payload
 
 
 class Target(NamedTuple):
@@ -128,6 +208,108 @@ def program_target(folder: str, suffix: str) -> Target:
     return Target("paddle program", programs, lambda data: read_everything(records, {suffix: data}))
 
 
+def varied_tree() -> dict:
+    array = np.arange(6, dtype="f4")
+    ordered = OrderedDict(w=array.reshape(2, 3), lod=at.as_tensor(np.arange(3), lod=[[0, 1, 3]]))
+    ordered._metadata = {"": {"version": 1}}
+    values = [None, 0.5, math.nan, 2**70, b"a", np.float16(1), np.str_("é"), np.datetime64(1, "s"), Counter("a")]
+    return {"model": ordered, 1: (array, array, np.zeros((0, 2), "i2")), "values": values}
+
+
+def stored_table() -> at.MapTensor:
+    table = at.MapTensor("int64", "float32", (2,), permit_filter_value=2, evict_filter_value=5)
+    table.put(np.arange(4), np.ones((4, 2), "f4")).result()
+    table.export().result()
+    table.erase(np.arange(1)).result()
+    table.get(np.arange(3, 6)).result()
+    return table
+
+
+def saved(tree: object, **options: object) -> bytes:
+    at.save(tree, file := io.BytesIO(), **options).result()
+    return file.getvalue()
+
+
+def load_bytes(data: bytes) -> None:
+    at.load(data).result()
+
+
+def opened(data: bytes) -> OpenFile:
+    return OpenFile(BytesSource(data), table_of(data))
+
+
+def check_catalog(catalog: Catalog) -> None:
+    table = catalog.table
+    assert len(set(table.names)) == len(table.offsets)
+    if table.tree is not None:
+        unflatten(table.tree[0], table.names)
+
+
+def shard_targets(folder: Path) -> list[Target]:
+    """The index is mutated beside whole shards, and then the first shard beside a whole index."""
+    at.save(varied_tree(), folder, shard_bytes=48, durable=False).result()
+    index = (folder / shard_index.INDEX_NAME).read_bytes()
+    first, *_ = paths = sorted(folder.glob("*.safetensors"))
+    shards = {path.name: opened(path.read_bytes()) for path in paths}
+
+    def join(index: bytes, files: dict[str, OpenFile]) -> None:
+        names = shard_index.read_index(BytesSource(index))
+        assert all((folder / name).is_relative_to(folder) and ".." not in Path(name).parts for name in names.values())
+        if files.keys() >= set(names.values()):  # else it is the store that has no such file
+            used = list(dict.fromkeys(names.values()))
+            wanted = {name: used.index(file) for name, file in names.items()}
+            check_catalog(discover._join_shards("index", [files[name] for name in used], wanted))
+
+    def join_with_first(data: bytes) -> None:
+        join(index, shards | {first.name: opened(data)})
+
+    return [
+        Target("shard index", [index], partial(join, files=shards)),
+        Target("shard index", [index], partial(join, files=shards), mutate_json),
+        Target("shard", [first.read_bytes()], join_with_first, mutate_sealed_file),
+    ]
+
+
+def manifest_target(root: Path) -> Target:
+    with at.Checkpointer(root, incremental=True) as checkpointer:
+        checkpointer.save(1, varied_tree()).result().result()
+        folder = Path(checkpointer.path(1))
+    files = {path.name: opened(path.read_bytes()) for path in folder.glob("*.safetensors")}
+    [path] = folder.glob("manifest-*.json")
+
+    def join(data: bytes) -> None:
+        contents = manifest.decode(data, "manifest")
+        if all(file.name in files for file in contents.files):
+            check_catalog(step_folder._join("step", contents, [files[file.name] for file in contents.files]))
+
+    return Target("manifest", [path.read_bytes()], join, partial(mutate_sealed_json, manifest.SEAL.fill))
+
+
+def dcp_target() -> Target:
+    stored = dcp_metadata.Stored("rank00000-0-0123456789ab.safetensors", "w")
+    chunks = [dcp_metadata.Chunk((start, 0), (2, 3), stored) for start in (0, 2)]
+    items = {"w": dcp_metadata.TensorItem("float32", (4, 3), False, False, "contiguous_format", chunks), "b": stored}
+    seed = dcp_metadata.encode(dcp_metadata.Contents("id", items, {"w": ("model", 0)}, ["module"], "1.0.0"))
+    parse = partial(dcp_metadata.parse, what="metadata")
+    return Target("dcp metadata", [seed], parse, partial(mutate_sealed_json, dcp_metadata.seal))
+
+
+def own_targets() -> list[Target]:
+    """Their digests are made right again after each mutation, or they would stop them all."""
+    trees = [saved(varied_tree(), metadata={"note": "a"}), saved(np.ones(2), checksum=False)]
+    others = golden("safetensors/*.safetensors") + golden("npy/*.npy") + golden("paddle/*tensor")
+    with tempfile.TemporaryDirectory() as folder:
+        return [
+            Target("sealed safetensors", trees, read_everything, mutate_sealed_file),
+            *shard_targets(Path(folder, "shards")),
+            manifest_target(Path(folder, "run")),
+            dcp_target(),
+            Target("load", trees, load_bytes, mutate_sealed_file),
+            Target("load", others, load_bytes),
+            Target("load of a MapTensor", [saved([stored_table()], checksum=False)], load_bytes, mutate_sealed_file),
+        ]
+
+
 def targets() -> list[Target]:
     archives = golden("torch/*.pt")
     deflated = [zipped(unzipped(each), zipfile.ZIP_DEFLATED, zip64=True) for each in archives]
@@ -150,6 +332,7 @@ def targets() -> list[Target]:
         Target("torch zip", deflated, read_everything),
         Target("torch pre-zip", [legacy], read_everything),
         *map(torch_pickle_target, ["views.pt", "nested.pt", "state_dict.pt", "dtypes.pt"]),
+        *own_targets(),
     ]
 
 
@@ -185,11 +368,12 @@ def main() -> int:
     parser.add_argument("--inputs", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first input")
+    parser.add_argument("--only", nargs="+", metavar="TARGET", help="the names of the targets to feed")
     parser.add_argument("--memory-mib", type=int, default=256, help="the cap on memory, beyond that at the start")
     parser.add_argument("--seconds", type=float, default=2, help="the cap on processor time for one input")
     options = parser.parse_args()
 
-    all_targets = targets()
+    all_targets = [target for target in targets() if options.only is None or target.name in options.only]
     for target in all_targets:
         for seed in target.seeds:
             target.parse(seed)  # a seed that is refused would test little
@@ -209,7 +393,8 @@ def main() -> int:
             outcome, frame = "FAULT", traceback.extract_tb(error.__traceback__)[-1]
             if (kind := (type(error), frame.filename, frame.lineno)) not in reported:
                 reported.add(kind)
-                print(f"{target.name}: --seed {options.seed} --first {number} --inputs 1", file=sys.stderr)
+                only = f" --only {shlex.join(options.only)}" if options.only else ""
+                print(f"{target.name}: --seed {options.seed} --first {number} --inputs 1{only}", file=sys.stderr)
                 traceback.print_exception(error)
         counts[target.name][outcome] += 1
 

@@ -11,6 +11,7 @@ import xxhash
 from asynctensor._errors import ChecksumError, FormatError, LimitError
 from asynctensor._formats.limits import quoted
 from asynctensor._formats.safetensors_types import DTYPE_OF_CODE
+from asynctensor._formats.seal import Seal
 from asynctensor._formats.table import checked_nbytes
 from asynctensor._trees.describe import describe, skeleton_of
 from asynctensor._trees.walk import flatten, unflatten
@@ -23,7 +24,7 @@ FORMAT = "asynctensor.dcp"
 VERSION = 1
 MAX_BYTES = 1 << 30  # some ten million chunks
 
-_BLANK_DIGEST = "0" * 16
+_SEAL = Seal("digest", xxhash.xxh3_64)
 _ITEMSIZES = {dtype.name: dtype.itemsize for dtype in DTYPE_OF_CODE.values()}
 _MEMORY_FORMATS = ("contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
 _DATA_STEM = r"rank[0-9]{5,}-[0-9]+-[0-9a-f]{12}"
@@ -93,7 +94,7 @@ def encode(contents: Contents) -> bytes:
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "digest": _BLANK_DIGEST,
+        _SEAL.key: _SEAL.blank,
         "save_id": contents.save_id,
         "dcp_version": contents.dcp_version,
         "modules": contents.modules,
@@ -109,11 +110,7 @@ def encode(contents: Contents) -> bytes:
 
 def seal(blank: bytes) -> bytes:
     """`blank` is the whole file, with zeros for its digest."""
-    return blank.replace(_digest_field(_BLANK_DIGEST), _digest_field(xxhash.xxh3_64_hexdigest(blank)), 1)
-
-
-def _digest_field(digest: str) -> bytes:
-    return f'"digest":"{digest}"'.encode(errors="replace")
+    return _SEAL.fill(blank)
 
 
 def parse(data: bytes, what: str) -> Contents:
@@ -123,7 +120,7 @@ def parse(data: bytes, what: str) -> Contents:
         raise FormatError(f"{what} is not valid JSON ({error!s:.100}); it may be damaged or cut short") from None
     if type(document) is not dict or document.get("format") != FORMAT:
         raise FormatError(f"{what} is not the metadata of a distributed checkpoint that asynctensor wrote")
-    version, digest = document.get("version"), document.get("digest")
+    version = document.get("version")
     if type(version) is not int:
         raise FormatError(f"{what} does not say which format version it has")
     if version != VERSION:
@@ -131,9 +128,7 @@ def parse(data: bytes, what: str) -> Contents:
             f"{what} says that it has format version {version!s:.20}, and this release of asynctensor reads version "
             f"{VERSION}; upgrade asynctensor, unless the file is damaged"
         )
-    if type(digest) is not str or digest != xxhash.xxh3_64_hexdigest(
-        data.replace(_digest_field(digest), _digest_field(_BLANK_DIGEST), 1)
-    ):
+    if not _SEAL.matches(data, document.get(_SEAL.key)):
         raise ChecksumError(f"{what} is damaged: it does not match its checksum")
     return _Parser(what).contents(document)
 

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import xxhash
 
 from asynctensor._errors import ChecksumError, FormatError, LimitError
+from asynctensor._formats.seal import Seal
 from asynctensor._formats.table import MAX_HEADER_BYTES
 
 FORMAT = "asynctensor.checkpoint"
 VERSION = 1
 MAX_BYTES = MAX_HEADER_BYTES
 FILE_ID_KEY = "checkpoint.file"  # in the metadata of each of a step's files
+SEAL = Seal("digest", xxhash.xxh3_128)
 
-_BLANK_DIGEST = "0" * 32
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,200}\.safetensors")  # so never outside the folder
 
 
@@ -38,15 +39,11 @@ class Manifest:
     tree: Any  # a description, which the reader checks as it makes the skeleton
 
 
-def _field(digest: str) -> bytes:
-    return f'"digest":"{digest}"'.encode(errors="replace")
-
-
 def encode(manifest: Manifest) -> bytes:
     fields = {
         "format": FORMAT,
         "version": VERSION,
-        "digest": _BLANK_DIGEST,
+        SEAL.key: SEAL.blank,
         "step": manifest.step,
         "files": [{"name": file.name, "id": file.id, "bytes": file.nbytes} for file in manifest.files],
         "tensors": {name: _encode_tensor(tensor) for name, tensor in manifest.tensors.items()},
@@ -58,7 +55,7 @@ def encode(manifest: Manifest) -> bytes:
             f"the manifest would have {len(data)} bytes, and the limit is {MAX_BYTES}; "
             "store long lists and bytes as arrays"
         )
-    return data.replace(_field(_BLANK_DIGEST), _field(xxhash.xxh3_128_hexdigest(data)), 1)
+    return SEAL.fill(data)
 
 
 def _encode_tensor(tensor: StoredTensor | str) -> dict[str, Any]:
@@ -76,14 +73,13 @@ def decode(data: bytes, what: str) -> Manifest:
         raise FormatError(f"{what} is damaged: it is not valid JSON ({error})") from None
     if type(fields) is not dict or fields.get("format") != FORMAT:
         raise FormatError(f"{what} is damaged, or is not the manifest of a checkpoint: its format is not {FORMAT!r}")
-    version, digest = fields.get("version"), fields.get("digest")
+    version = fields.get("version")
     if type(version) is not int or version != VERSION:
         raise FormatError(
             f"{what} says that it has checkpoint format version {version!r:.20}, and this release of asynctensor "
             f"reads version {VERSION}; upgrade asynctensor, unless the manifest is damaged"
         )
-    blank = data.replace(_field(digest), _field(_BLANK_DIGEST), 1) if type(digest) is str else b""
-    if digest != xxhash.xxh3_128_hexdigest(blank):
+    if not SEAL.matches(data, fields.get(SEAL.key)):
         raise ChecksumError(f"{what} is damaged: it does not match its checksum")
     try:
         files = list(map(_decode_file, _typed(fields["files"], list)))

@@ -31,7 +31,8 @@ class Entry(NamedTuple):
 
 def check_entry(name: str, dtype: DType) -> None:
     if dtype not in CODE_OF_DTYPE:
-        raise FormatError(f"safetensors has no type for the {dtype.name} of {name!r}; cast it, or save it as .npy")
+        tensor = repr(name) if name else "the array"
+        raise FormatError(f"safetensors has no type for the {dtype.name} of {tensor}; cast it, or save it as .npy")
     if name == METADATA_KEY:
         raise FormatError(f"safetensors keeps the name {METADATA_KEY!r} for itself; rename that tensor")
     _check_text(name, "the name")
@@ -89,7 +90,7 @@ class Header:
             content = {"blocks": "", "block_bytes": self.block_bytes, **content}
         fields = {
             seal.VERSION_KEY: str(seal.VERSION),
-            seal.DIGEST_KEY: seal.BLANK_DIGEST,
+            seal.DIGEST_KEY: seal.HEADER.blank,
             seal.CONTENT_KEY: json.dumps(content, separators=(",", ":")),
             "format": "pt",  # transformers refuses metadata without it
             **dict(sorted(metadata.items())),
@@ -111,7 +112,7 @@ class Header:
         """With its length in front. Without `digests`, those of the data are blank."""
         blocks = (bytes(self._digest_bytes) if digests is None else digests).hex().encode()
         text = (self._before + blocks + self._after).ljust(self.nbytes - PREFIX_BYTES)
-        return len(text).to_bytes(PREFIX_BYTES, "little") + seal.seal(text)
+        return len(text).to_bytes(PREFIX_BYTES, "little") + seal.HEADER.fill(text)
 
 
 def _row(entry: Entry, begin: int) -> str:

@@ -1,4 +1,4 @@
-"""The digest that guards the header of a safetensors file that we wrote.
+"""The digests that guard JSON that we wrote, and the rules for the one in a safetensors header.
 
 Other tools copy metadata into files that they rewrite, where our digests no longer hold. They also
 write JSON their own way, so our header has two traits that theirs lack: a space before its first
@@ -6,7 +6,8 @@ colon, and long padding. Either trait with either marker key demands a valid dig
 single flipped bit makes one of our files pass as foreign.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import xxhash
 
@@ -17,24 +18,39 @@ VERSION_KEY = "asynctensor.version"
 DIGEST_KEY = "asynctensor.digest"
 CONTENT_KEY = f"asynctensor.v{VERSION}"
 OPENING = b'{"__metadata__" :'
-BLANK_DIGEST = "0" * 16
 LEAST_PADDING = 16
 _FOREIGN_PADDING = 7  # the most that the reference writer adds
 
 
-def _field(digest: str) -> bytes:
-    return f'"{DIGEST_KEY}":"{digest}"'.encode(errors="replace")
+class Seal(NamedTuple):
+    """A field of compact JSON that holds the digest of the whole text, taken with zeros in that field."""
+
+    key: str
+    new_hash: Callable[[], xxhash.xxh3_64 | xxhash.xxh3_128]
+
+    @property
+    def blank(self) -> str:
+        return "00" * self.new_hash().digest_size
+
+    def fill(self, blank_text: bytes) -> bytes:
+        return blank_text.replace(self._field(self.blank), self._field(self._digest(blank_text)), 1)
+
+    def matches(self, text: bytes, digest: object) -> bool:
+        """`digest` is what the parsed text has in the field."""
+        if type(digest) is not str:
+            return False
+        return digest == self._digest(text.replace(self._field(digest), self._field(self.blank), 1))
+
+    def _field(self, digest: str) -> bytes:
+        return f'"{self.key}":"{digest}"'.encode(errors="replace")
+
+    def _digest(self, blank_text: bytes) -> str:
+        state = self.new_hash()
+        state.update(blank_text)
+        return state.hexdigest()
 
 
-def _digest(blank_header: bytes) -> str:
-    state = xxhash.xxh3_64()
-    state.update(blank_header)
-    return state.hexdigest()
-
-
-def seal(header: bytes) -> bytes:
-    """`header` is the padded JSON, with a blank digest."""
-    return header.replace(_field(BLANK_DIGEST), _field(_digest(header)), 1)
+HEADER = Seal(DIGEST_KEY, xxhash.xxh3_64)
 
 
 def is_sealed(header: bytes, metadata: Mapping[str, str], what: str) -> bool:
@@ -49,7 +65,6 @@ def is_sealed(header: bytes, metadata: Mapping[str, str], what: str) -> bool:
             f"{what} says that it has format version {version:.20}, and this release of asynctensor reads version "
             f"{VERSION}; upgrade asynctensor, unless the header is damaged"
         )
-    digest = metadata.get(DIGEST_KEY, "")
-    if digest != _digest(header.replace(_field(digest), _field(BLANK_DIGEST), 1)):
+    if not HEADER.matches(header, metadata.get(DIGEST_KEY)):
         raise ChecksumError(f"the header of {what} is damaged: it does not match its checksum")
     return True
