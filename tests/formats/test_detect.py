@@ -46,6 +46,7 @@ WRONG = {
     r"\.npz": npz(),
     "zip archive.*'config.json'": zipped({"config.json": b"{}"}),
     "zip archive.*nothing": zipped({}),
+    "a shard index; give its path": (GOLDEN / "safetensors/sharded/model.safetensors.index.json").read_bytes(),
     "JSON of a Paddle program": (GOLDEN / "paddle/pir/model.json").read_bytes(),
     "is a Paddle program": (GOLDEN / "paddle/legacy/model.pdmodel").read_bytes(),
     "all zeros": bytes(5000),

@@ -134,7 +134,7 @@ def test_a_program_saved_by_an_editor_gives_the_same_table(encoding):
     assert table.tree is None
 
 
-@pytest.mark.parametrize("other", [b'{"layers": 2}', b"[1]", b"\xff not JSON", b"", b"[" * 100_000], ids=len)
+@pytest.mark.parametrize("other", [b'{"layers": 2}', b"[1]", b"\xff not JSON", b"[" * 100_000], ids=len)
 def test_an_unrelated_json_file_is_passed_over(other):
     assert table_of(PIR_RECORDS, {".json": other}).names[:2] == ["0", "1"]
 
@@ -154,9 +154,10 @@ def test_of_two_programs_the_one_that_fits_is_used():
         (PIR_RECORDS, {".json": PIR_PROGRAM.replace(b"t_f32", b"t_f16")}, "as float16"),
         (PIR_RECORDS, {".json": PIR_PROGRAM.replace(b"[4,3]", b"null")}, "without a name, a type or a shape"),
         (PIR_RECORDS, {".json": PIR_PROGRAM[:-9]}, "not valid JSON"),
+        (PIR_RECORDS, {".json": b""}, "given.json is empty"),
         (PIR_RECORDS, {".pdmodel": LEGACY_PROGRAM[:-9]}, "damaged"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_program_that_does_not_fit_is_refused(records, siblings, message):
     with pytest.raises(FormatError, match=rf"given\.bin cannot be named.*{message}"):

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import asynctensor as at
+from asynctensor._formats.table import Shard
+from asynctensor._io import shards
 from tests.support import GOLDEN, MIB, assert_same, noise, pattern
 
 INDEX = "model.safetensors.index.json"
@@ -155,3 +157,16 @@ def test_transformers_reads_what_we_write_also_after_a_second_save(tmp_path, sha
         at.save(state, tmp_path if shard_bytes else tmp_path / "model.safetensors", shard_bytes=shard_bytes).result()
         back = transformers.GPT2LMHeadModel.from_pretrained(tmp_path).state_dict()
         assert all(torch.equal(back[name], state[name]) for name in state)
+
+
+def test_an_index_that_names_nothing_is_refused(tmp_path):
+    (tmp_path / INDEX).write_text('{"weight_map": {}}')
+    with pytest.raises(at.FormatError, match="names no files"):
+        at.load(tmp_path).result()
+
+
+def test_the_count_that_a_shard_claims_is_not_allocated(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "Shard", lambda save, position, _, tree: Shard(save, position, 2**60, tree))
+    at.save({"a": pattern(3)}, tmp_path, shard_bytes=MIB).result()
+    with pytest.raises(at.FormatError, match=f"not the {2**60} of one save"):
+        at.load(tmp_path).result()

@@ -82,7 +82,8 @@ def test_torch_views_across_many_chunks(tmp_path, place, style, tiny_chunks):
 
 
 def test_sub_byte_types_load_as_packed_bytes():
-    text = b'{"x":{"dtype":"F4","shape":[2,4],"data_offsets":[0,4]},"y":{"dtype":"F6_E2M3","shape":[4],"data_offsets":[4,7]}}'
+    text = b'{"x":{"dtype":"F4","shape":[2,4],"data_offsets":[0,4]},'
+    text += b'"y":{"dtype":"F6_E2M3","shape":[4],"data_offsets":[4,7]}}'
     back = at.load(len(text).to_bytes(8, "little") + text + bytes(range(7))).result()
     assert (back["x"].tolist(), back["y"].tolist(), back["x"].dtype) == ([[0, 1], [2, 3]], [4, 5, 6], np.uint8)
     with pytest.raises(at.FormatError, match="unknown dtype 'F9'"):

@@ -13,6 +13,7 @@ _SIGNATURES = [
     (rb"(?i)(\xef\xbb\xbf)?\s*(<[?!].*)?<(!doctype html|html|head|body)", f"an HTML page; {_DOWNLOAD}"),
     (rb"(\xef\xbb\xbf)?\s*<(\?xml|Error>)", f"an XML document, such as a server's error; {_DOWNLOAD}"),
     (rb'[^{]{0,8}\{\s*"base_code"', "the JSON of a Paddle program; its tensors are in the .pdiparams beside it"),
+    (rb'(\xef\xbb\xbf)?\s*\{.*"weight_map"', "a shard index; give its path or URL, so that the shards can be found"),
     (rb"\x1f\x8b\x08", f"compressed with gzip; {_UNPACK}"),
     (rb"\x28\xb5\x2f\xfd", f"compressed with zstd; {_UNPACK}"),
     (rb"\xfd7zXZ\0", f"compressed with xz; {_UNPACK}"),

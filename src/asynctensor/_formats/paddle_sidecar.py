@@ -91,6 +91,8 @@ def _legacy_variables(program: ByteRanges) -> dict[str, _Variable]:
 
 def _pir_variables(program: ByteRanges) -> dict[str, _Variable] | None:
     """None for a JSON file that is something else, such as a configuration with the same stem."""
+    if not program.size:
+        raise FormatError(f"{program.name} is empty, so its export may have failed")
     claims_to_be_one = b'"base_code"' in program.read(0, min(program.size, 256))
     try:
         document = json.loads(_read_whole(program))

@@ -42,6 +42,8 @@ def read_index(file: ByteRanges) -> dict[str, str]:
     files = index.get("weight_map") if type(index) is dict else None
     if type(files) is not dict:
         raise FormatError(f"{file.name} is JSON without a 'weight_map', so it is neither a shard index nor tensors")
+    if not files:
+        raise FormatError(f"{file.name} is a shard index whose 'weight_map' is empty, so it names no files")
     return {name: _inside(path, name, file.name) for name, path in files.items()}
 
 

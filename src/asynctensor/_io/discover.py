@@ -209,11 +209,10 @@ def _join_shards(index_name: str, files: list[OpenFile], wanted: dict[str, int])
         if name not in held[position]:
             raise FormatError(f"{index_name} puts {name!r:.200} in {files[position].source.name}, which lacks it")
     shards = [file.table.shard for file in files if file.table.shard is not None]
-    ours = bool(files) and len(shards) == len(files)
+    ours = len(shards) == len(files)
     if ours:
-        if sorted((each.save, each.position) for each in shards) != [
-            (shards[0].save, n) for n in range(shards[0].total)
-        ]:
+        one_save = [(shards[0].save, position, len(shards)) for position in range(len(shards))]
+        if sorted((each.save, each.position, each.total) for each in shards) != one_save:
             raise FormatError(f"the {len(files)} shards in {index_name} are not the {shards[0].total} of one save")
         by_position = sorted(range(len(files)), key=lambda position: shards[position].position)
         wanted = {name: position for position in by_position for name in held[position]}
