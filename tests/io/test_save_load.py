@@ -7,6 +7,7 @@ import io
 import json
 import os
 import stat
+import tempfile
 import threading
 import weakref
 
@@ -555,3 +556,45 @@ class TestFileObjects:
         ):
             with pytest.raises(TypeError):
                 action()
+
+
+@pytest.mark.parametrize(("base", "value"), [(str, "train"), (int, 7)])
+def test_enum_keys_are_saved_as_their_values(path, base, value):
+    key = enum.Enum("Key", {"A": value}, type=base).A
+    at.save({key: pattern(3), "inner": {key: pattern(2)}}, path).result()
+    back = at.load(path).result()
+    assert_same(back[value], pattern(3))
+    assert_same(back["inner"][value], pattern(2))
+    out = at.load(path, out={key: np.zeros_like(pattern(3))}, strict=False).result()
+    assert_same(out[value], pattern(3))
+
+
+def test_a_key_means_the_tensor_where_a_plain_value_has_its_name_too(path):
+    at.save({"a.b": 1, "a": {"b": pattern(3)}}, path).result()
+    assert_same(at.load(path, keys=["a.b"]).result()["a.b"], pattern(3))
+
+
+def test_a_file_open_the_wrong_way_raises_at_the_call(path):
+    with open(path, "wb") as file, pytest.raises(ValueError, match="not open to read; open it with 'rb'"):
+        at.load(file)
+    with open(path, "rb") as file, pytest.raises(ValueError, match="not open to write; open it with 'wb'"):
+        at.save(pattern(3), file)
+    with tempfile.NamedTemporaryFile("w") as file, pytest.raises(TypeError, match="text mode"):
+        at.save(pattern(3), file)
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS])
+def test_an_owner_that_cannot_be_kept_leaves_the_group_and_the_mode(path, monkeypatch, code):
+    groups = []
+
+    def fchown(descriptor, user, group):
+        if user != -1:
+            raise OSError(code, os.strerror(code))
+        groups.append(group)
+
+    path.touch()
+    path.chmod(0o660)
+    monkeypatch.setattr(os, "fchown", fchown)
+    at.save(pattern(3), path).result()
+    assert_same(at.load(path).result(), pattern(3))
+    assert (groups, stat.S_IMODE(path.stat().st_mode)) == ([path.stat().st_gid], 0o660)

@@ -36,8 +36,8 @@ class Selection:
         values: dict[str, Any] = {}
         if self._keys is not None:
             plain = {name: node for name, node in nodes(skeleton) if type(node) not in (Branch, Slot)}
-            values = {key: plain[key] for key in self._keys if key in plain}
             known = {each for old, new, _ in renamed for each in (old, new) if each is not None}
+            values = {key: plain[key] for key in self._keys if key in plain and key not in known}  # a tensor goes first
             self._exact = {key for key in self._keys if key in known}
             self._patterns = {key: _pattern(key) for key in self._keys if key not in known and key not in values}
             if missing := [key for key, pattern in self._patterns.items() if not any(map(pattern.match, known))]:

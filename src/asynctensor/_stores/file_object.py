@@ -32,10 +32,13 @@ def key_of(file: Any) -> str:
 
 
 def check_binary(file: Any, method: str) -> None:
-    if isinstance(file, io.TextIOBase):
+    if isinstance(getattr(file, "file", None), io.TextIOBase) or isinstance(file, io.TextIOBase):  # tempfile wraps one
         raise TypeError(f"{name_of(file)} is open in text mode; open it with '{method[0]}b'")
     if getattr(file, "closed", False) is True:
         raise ValueError(f"{name_of(file)} is closed")
+    raw = getattr(file, "raw", file)  # only a real file's word is taken: a user's class often lacks these methods
+    if isinstance(raw, io.FileIO) and not (raw.readable() if method == "read" else raw.writable()):
+        raise ValueError(f"{name_of(file)} is not open to {method}; open it with '{method[0]}b'")
 
 
 def is_seekable(file: Any) -> bool:
