@@ -42,6 +42,7 @@ def test_version_help_and_usage(cli):
         ["convert", "a"],
         ["convert", "a", "b", "--dtype", "int8"],
         ["convert", "a", "b", "--shard-size", "0"],
+        ["convert", "a", "b", "--shard-size", "1GB", "--format", "npy"],
     ):
         assert cli(*wrong)[0] == 2
     assert [parse_size(text) for text in ("12", "5GB", "1.5 KiB", "2m")] == [12, 5 * 10**9, 1536, 2 * MIB]
@@ -149,7 +150,15 @@ def test_diff(cli):
     nan, wide = np.array([np.nan, 1.0]), np.array([2**62, -(2**62)])
     at.save({"big": big, "nan": nan, "same": nan, "wide": wide, "shape": nan, "gone": nan, "step": 1}, "a").result()
     at.save(
-        {"big": changed, "nan": nan[::-1], "same": nan, "wide": wide + [1, 0], "shape": nan[:1], "new": nan, "step": 2},
+        {
+            "big": changed,
+            "nan": nan[::-1],
+            "same": nan,
+            "wide": wide + np.array([1, 0]),
+            "shape": nan[:1],
+            "new": nan,
+            "step": 2,
+        },
         "b",
     ).result()
     status, data, _ = cli("diff", "a", "b", "--json")
@@ -162,6 +171,30 @@ def test_diff(cli):
         "shape": {"shape": [[2], [1]]},
         "step": {"value": ["1", "2"]},
     }
+
+
+def test_diff_keeps_apart_the_leaves_that_share_a_name(cli):
+    at.save({"a.b": 1, "a": {"b": np.zeros(2), "c": 1}, "a.c": 5}, "a").result()
+    at.save({"a.b": 1, "a": {"b": np.ones(2), "c": 2}, "a.c": 5}, "b").result()
+    assert cli("diff", "a", "b", "--json")[1]["changed"] == [
+        {"name": "a.b", "differing_elements": 2, "largest_difference": 1},
+        {"name": "a.c", "value": ["1 and 5", "2 and 5"]},
+    ]
+
+
+def test_diff_of_ints_of_any_size(cli):
+    at.save({"same": 10**5000, "other": 2**20000}, "a").result()
+    at.save({"same": 10**5000, "other": 1}, "b").result()
+    assert cli("diff", "a", "b", "--json")[1]["changed"] == [{"name": "other", "value": [hex(2**20000), "1"]}]
+
+
+def test_convert_keeps_the_order_of_a_list_that_another_tool_has_sorted(cli):
+    arrays = [np.full(2, index) for index in range(12)]
+    at.save(arrays, "a").result()
+    with safetensors.safe_open("a", "pt") as file:
+        safetensors.torch.save_file(safetensors.torch.load_file("a"), "sorted", file.metadata())
+    assert cli("convert", "sorted", "b.pdiparams")[0] == 0
+    assert [each[0] for each in at.load("b.pdiparams").result()] == list(range(12))
 
 
 def test_doctor(cli):

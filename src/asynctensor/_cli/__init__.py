@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from asynctensor._cli.arguments import parser
+from asynctensor._cli.arguments import parse
 from asynctensor._cli.report import Report, plain
 from asynctensor._errors import AsyncTensorError
 
@@ -17,7 +17,7 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 is fine, 1 a finding or a bad file, and 2 wrong usage."""
-    arguments = parser().parse_args(argv)
+    arguments = parse(argv)
     with suppress(ValueError):  # only the main thread may. A polite kill then cleans up as Ctrl-C does.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

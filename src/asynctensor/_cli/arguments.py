@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Sequence
 
 from asynctensor._devices.place import Place
 from asynctensor._interop.results import cast_dtype
@@ -9,6 +10,14 @@ from asynctensor._io.images import FORMATS
 
 _FILE = "a safetensors, .npy, torch.save or Paddle file, a shard index, a model folder or a checkpoint; a path or a URL"
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    top = parser()
+    arguments = top.parse_args(argv)
+    if arguments.command == "convert" and arguments.shard_size and arguments.format not in (None, "safetensors"):
+        top.error(f"--shard-size writes safetensors, so it cannot go with --format {arguments.format}")
+    return arguments
 
 
 def parser() -> argparse.ArgumentParser:

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from asynctensor._io.open import open
 from asynctensor._trees.walk import Branch, Slot, nodes
 
 _BATCH_ELEMENTS = 4 << 20  # of each file in memory at once
+_LONGEST_DECIMAL_BITS = 2000  # Python refuses to print much longer ones in decimal
 
 
 def run(arguments: argparse.Namespace) -> Report:
@@ -28,10 +29,14 @@ def run(arguments: argparse.Namespace) -> Report:
         changes = {name: _header_changes(a, b, *rows) for name, rows in shared.items()}
         _compare_values(a, b, {name: rows for name, rows in shared.items() if "shape" not in changes[name]}, changes)
     values_a, values_b = _plain_values(a), _plain_values(b)
-    for name in values_a.keys() & values_b.keys():
-        changes[name] = {} if values_a[name] == values_b[name] else {"value": [values_a[name], values_b[name]]}
-    only_a, only_b = ([name for name in ours if name not in changes] for ours in (rows_a | values_a, rows_b | values_b))
+    only_a = _lacking(rows_a, rows_b) + _lacking(values_a, values_b)
+    only_b = _lacking(rows_b, rows_a) + _lacking(values_b, values_a)
     changed = [{"name": name, **change} for name, change in changes.items() if change]
+    changed += [
+        {"name": name, "value": [value, values_b[name]]}
+        for name, value in values_a.items()
+        if values_b.get(name, value) != value
+    ]
     lines = [
         f"only in {plain(file.name)}: {tensor_name(name)}"
         for file, names in ((a, only_a), (b, only_b))
@@ -57,9 +62,18 @@ def _header_changes(a: Catalog, b: Catalog, row_a: int, row_b: int) -> dict[str,
     return {key: [ours[key], theirs[key]] for key in ours if ours[key] != theirs[key]}
 
 
+def _lacking(ours: Iterable[str], theirs: Container[str]) -> list[str]:
+    return [name for name in ours if name not in theirs]
+
+
 def _plain_values(catalog: Catalog) -> dict[str, str]:
-    tree = catalog.table.tree
-    return {name: repr(node) for name, node in nodes(tree[0]) if type(node) not in (Branch, Slot)} if tree else {}
+    """As text. Unlike tensors, two may have one name, as in `{"a.b": 1, "a": {"b": 2}}`."""
+    texts: dict[str, list[str]] = {}
+    for name, node in nodes(catalog.table.tree[0]) if catalog.table.tree else ():
+        if type(node) not in (Branch, Slot):
+            is_long = type(node) is int and node.bit_length() > _LONGEST_DECIMAL_BITS
+            texts.setdefault(name, []).append(hex(node) if is_long else repr(node))
+    return {name: " and ".join(each) for name, each in texts.items()}
 
 
 def _compare_values(

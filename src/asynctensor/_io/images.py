@@ -60,9 +60,8 @@ def image_of(format: str, payload: Payload, metadata: Mapping[str, str], *, chec
         raise FormatError(f"the {format} format has no place for metadata; use safetensors")
     for name, node in nodes(payload.skeleton):
         if type(node) is not Slot and (type(node) is not Branch or node.kind == "object"):
-            raise FormatError(
-                f"the {format} format holds only arrays, and {name or 'the tree'!r} is none; use safetensors"
-            )
+            leaf = repr(name) if name else "the tree"
+            raise FormatError(f"the {format} format holds only arrays, and {leaf} is not one; use safetensors")
     if packed := [entry for entry in payload.entries if entry.packed]:
         raise FormatError(f"the {format} format has no type for the sub-byte values of {label(packed[0].name)}")
     return _npy_image(payload) if format == "npy" else _paddle_image(payload)
@@ -113,9 +112,11 @@ def _paddle_image(payload: Payload) -> Image:
     entries: list[Entry] = payload.entries
     if not entries:
         raise FormatError("a Paddle file needs at least one tensor")
-    rows = list(range(len(entries)))
-    if type(payload.skeleton) is Branch and payload.skeleton.kind not in ("list", "tuple"):
-        rows.sort(key=lambda row: entries[row].name)
+    rows: Sequence[int]
+    if type(payload.skeleton) is Branch and payload.skeleton.kind in ("list", "tuple"):
+        rows = [node for _, node in nodes(payload.skeleton) if type(node) is Slot]  # a file's rows are in any order
+    else:
+        rows = sorted(range(len(entries)), key=lambda row: entries[row].name)
     headers = {
         row: encode_lod_header(each.dtype, each.shape, each.lod, label(each.name))
         for row in rows
