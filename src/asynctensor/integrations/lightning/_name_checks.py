@@ -17,7 +17,7 @@ from asynctensor._runtime.fork import after_fork
 
 class _State:
     lock = threading.Lock()
-    plugins: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+    plugins: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()  # by id
     wrapper: Any = None
 
 
@@ -28,7 +28,7 @@ def _renew_lock() -> None:
 
 def hold(plugin: Any) -> None:
     with _State.lock:
-        _State.plugins.add(plugin)
+        _State.plugins[id(plugin)] = plugin
         if _State.wrapper is None:
             ModelCheckpoint.file_exists = _State.wrapper = _after_pending_work(ModelCheckpoint.file_exists)
 
@@ -36,7 +36,7 @@ def hold(plugin: Any) -> None:
 def let_go(plugin: Any) -> None:
     """The wrapper stays if someone else's has been put around it."""
     with _State.lock:
-        _State.plugins.discard(plugin)
+        _State.plugins.pop(id(plugin), None)
         if not _State.plugins and ModelCheckpoint.file_exists is _State.wrapper:
             ModelCheckpoint.file_exists, _State.wrapper = _State.wrapper.__wrapped__, None
 
@@ -45,8 +45,8 @@ def _after_pending_work(file_exists: Callable[..., bool]) -> Callable[..., bool]
     @functools.wraps(file_exists)
     def checked(callback: Any, filepath: str, trainer: Any) -> bool:
         # Not the public property, which raises for the strategies that have no such plug-in.
-        plugin = getattr(trainer.strategy, "_checkpoint_io", None)
-        if plugin in _State.plugins:
+        plugin = _State.plugins.get(id(getattr(trainer.strategy, "_checkpoint_io", None)))
+        if plugin is not None:
             plugin._before_name_check(filepath, links=callback.save_last == "link")
         return file_exists(callback, filepath, trainer)
 
