@@ -51,6 +51,18 @@ def test_unknown_options_are_named(web):
         at.load("s3://bucket/file", storage_options=options_for(web.server_port) | {"colour": "red"}).result(60)
     with pytest.raises(TypeError, match="mapping"):
         at.load(f"{web.url}/file", storage_options="region")
+    with pytest.raises(TypeError, match="default_headers must be a mapping"):
+        at.load(f"{web.url}/file", storage_options={"client_options": {"default_headers": "accept: */*"}})
+
+
+@pytest.mark.parametrize("option", ["access_key_id", "session_token", "endpoint"])
+def test_an_option_that_makes_obstore_panic_is_an_ordinary_error(web, option):
+    wrong = web.url.removeprefix("http://") if option == "endpoint" else f"{SECRET}\n"
+    options = options_for(web.server_port) | {option: wrong}
+    for start in (at.load, lambda url, **rest: at.save(ARRAY, url, **rest)):
+        with pytest.raises(ValueError, match="no line breaks") as caught:
+            start("s3://bucket/file", storage_options=options).result(60)
+        assert SECRET not in str(caught.value)
 
 
 def test_a_missing_extra_says_what_to_install(web, monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import socket
 
 import anyio
 import ml_dtypes
@@ -274,3 +275,17 @@ async def test_a_send_behind_one_that_stopped_in_mid_message_writes_nothing():
         await anyio.wait_all_tasks_blocked()
         scope.cancel()
     assert len(written) == 2
+
+
+async def test_a_datagram_socket_is_refused():
+    near, far = socket.socketpair(type=socket.SOCK_DGRAM)
+    with near, far:
+        with pytest.raises(TypeError, match="not a byte stream"):
+            await at.send(near, noise(3))
+        with pytest.raises(TypeError, match="not a byte stream"):
+            await at.receive(far)
+
+
+async def test_a_limit_that_is_no_whole_number_is_named():
+    with pytest.raises(TypeError, match="max_bytes must be a whole number"):
+        await at.receive(io.BytesIO(), max_bytes=1e9)

@@ -225,6 +225,7 @@ def test_wrong_options(tmp_path, options, error, message):
     [
         (-1, {}, ValueError, "step is -1"),
         ("1", {}, TypeError, "step must be a whole number"),
+        (torch.tensor(1.0), {}, TypeError, "step must be a whole number"),
         (True, {}, TypeError, "step must be a whole number"),
         (1, {"a": [{1.5: 0}]}, TypeError, "has the key 1.5"),
         (1, {"hook": print}, TypeError, "'hook' is a"),

@@ -217,6 +217,8 @@ class Message:
 
 class _Limit:
     def __init__(self, max_bytes: int | None) -> None:
+        if max_bytes is not None and not hasattr(max_bytes, "__index__"):
+            raise TypeError(f"max_bytes must be a whole number, not {max_bytes!r:.60}")
         self._given = max_bytes is not None
         self._bytes = DEFAULT_MAX_BYTES if max_bytes is None else operator.index(max_bytes)
         if self._bytes < 0:

@@ -29,6 +29,8 @@ def checked_options(storage_options: Mapping[str, Any] | None) -> dict[str, Any]
     options = dict(storage_options or {})
     options = {**(options.pop("config", None) or {}), **options}
     options["client_options"] = dict(options.get("client_options") or {})
+    if not isinstance(headers := options["client_options"].get("default_headers", {}), Mapping):
+        raise TypeError(f"default_headers must be a mapping, not a {type(headers).__name__}")
     if "allow_http" in options:
         options["client_options"]["allow_http"] = options.pop("allow_http")
     return options

@@ -44,6 +44,13 @@ def translated(action: Callable[[], T], name: str, secrets: Iterable[str]) -> T:
         return action()
     except Exception as error:
         replacement = _replacement(error, name, secrets)
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, which would pass by every `except Exception`
+            raise
+        replacement = ValueError(
+            f"obstore could not make a request for {name}; check the endpoint, which must be a whole URL, and "
+            "the credentials and the region, which must have no line breaks"
+        )
     raise replacement
 
 
@@ -56,9 +63,9 @@ def _replacement(error: Exception, name: str, secrets: Iterable[str]) -> Excepti
     for pattern, number, message in _FAULTS:
         if re.search(pattern, text):
             return OSError(number, message, name)
-    summary = _URL.sub("the server", text.partition("\n")[0])
     for secret in secrets:
-        summary = summary.replace(secret, "***")
+        text = text.replace(secret, "***")
+    summary = _URL.sub("the server", text.partition("\n")[0])
     if isinstance(error, ValueError | TypeError) or kind in ("UnknownConfigurationKeyError", "InvalidPathError"):
         return ValueError(f"the URL or the storage_options of {name} are not valid: {summary:.300}")
     return OSError(_ERRNO_OF_CLASS.get(kind, errno.EIO), f"{summary:.300}", name)

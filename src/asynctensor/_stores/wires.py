@@ -48,7 +48,7 @@ def reader_for(stream: Any) -> Reader:
     if _is_tls_socket(stream):
         return _file_reader(_TlsFile(stream), "the socket")
     if isinstance(stream, socket.socket):
-        return Reader("the socket", partial(_receive_from_socket, stream))
+        return Reader("the socket", partial(_receive_from_socket, _stream_socket(stream)))
     if isinstance(stream, ByteReceiveStream):
         return Reader("the stream", _filling(stream.receive))
     if asyncio is not None and isinstance(stream, asyncio.StreamReader):
@@ -72,7 +72,7 @@ def writer_for(stream: Any) -> Writer:
     if _is_tls_socket(stream):
         return _file_writer(_TlsFile(stream), "the socket")
     if isinstance(stream, socket.socket):
-        return Writer("the socket", partial(_send_to_socket, stream), _MOST_PER_TURN)
+        return Writer("the socket", partial(_send_to_socket, _stream_socket(stream)), _MOST_PER_TURN)
     for method in ("send_all", "send", "write"):
         if _is_async(getattr(stream, method, None)):
             flush = getattr(stream, "flush", None)
@@ -145,6 +145,12 @@ def _filling(receive: Callable[[int], Awaitable[Any]]) -> Callable[[memoryview],
         return len(data)
 
     return read_some
+
+
+def _stream_socket(sock: socket.socket) -> socket.socket:
+    if sock.type != socket.SOCK_STREAM:  # a read of part of a packet would drop the rest
+        raise TypeError(f"the socket is not a byte stream: its type is {sock.type!r}, not SOCK_STREAM")
+    return sock
 
 
 # A socket's mode is left alone. One with a timeout would wait inside the call, so it is polled first.

@@ -1,10 +1,8 @@
 """`Checkpointer`."""
 
-import operator
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, final
 
@@ -20,13 +18,12 @@ from asynctensor._runtime.transfer import Transfer
 from asynctensor._stores.local import LocalPath
 from asynctensor._stores.resolve import locate
 from asynctensor._training import restoring
+from asynctensor._training.arguments import whole_number
 from asynctensor._training.retention import Retention
 from asynctensor._training.root import Root, folder_name
 from asynctensor._training.saving import Save, raise_unseen_failure
 from asynctensor._training.snapshot import MODES, Mode
 from asynctensor._training.writer import Writer
-
-_LARGEST_NUMBER = 2**63 - 1
 
 
 @final
@@ -63,8 +60,8 @@ class Checkpointer:
         if snapshot not in MODES:
             raise ValueError(f"snapshot is {snapshot!r}; it must be one of {', '.join(map(repr, MODES))}")
         retention = Retention(
-            None if keep is None else _whole_number("keep", keep, least=1),
-            None if keep_every is None else _whole_number("keep_every", keep_every, least=1),
+            None if keep is None else whole_number("keep", keep, least=1),
+            None if keep_every is None else whole_number("keep_every", keep_every, least=1),
         )
         self._given = root
         self._root = Root(location)
@@ -78,7 +75,7 @@ class Checkpointer:
         before it; if that failed and nobody has seen the error, this one raises it and saves nothing.
         """
         own = self._in_this_process()
-        save = Save(own.writer, _whole_number("step", step, least=0), state)
+        save = Save(own.writer, whole_number("step", step, least=0), state)
         with own.lock:
             stall, pending = save.start(own.unsettled())
             own.jobs += [stall, pending]
@@ -104,7 +101,7 @@ class Checkpointer:
         which may be a part of the tree, are filled in place. With ``fallback``, a damaged step is passed
         over with a warning. With no checkpoint, the transfer raises ``FileNotFoundError``.
         """
-        step = None if step is None else _whole_number("step", step, least=0)
+        step = None if step is None else whole_number("step", step, least=0)
         reader = TreeReader(place, framework=framework, out=out, keys=keys, restoring=True)
         root, writer = self._root, self._in_this_process().writer
         with Job[tuple[int, Any]](f"the restore from {root.name}") as job:
@@ -119,7 +116,7 @@ class Checkpointer:
 
     def path(self, step: int) -> Path | str:
         """The folder of a step, which ``load`` and ``open`` take: a ``Path``, or a string if it is a URL."""
-        name, location = folder_name(_whole_number("step", step, least=0)), self._root.location
+        name, location = folder_name(whole_number("step", step, least=0)), self._root.location
         if isinstance(location, LocalPath):
             return Path(location.path, name)
         return f"{os.fsdecode(self._given).rstrip('/')}/{name}"
@@ -191,14 +188,3 @@ def _report_beside(error: BaseException, failure: Exception) -> None:
     """The exception that is leaving the block goes on, since it may be a cancellation or a Ctrl-C."""
     error.add_note(f"A checkpoint failed too: {failure!r}")
     logger.error("a checkpoint failed, while another exception left its block", exc_info=failure)
-
-
-def _whole_number(name: str, value: Any, *, least: int) -> int:
-    number = None
-    with suppress(TypeError):
-        number = operator.index(value)
-    if number is None or isinstance(value, bool):
-        raise TypeError(f"{name} must be a whole number, not {value!r:.60}")
-    if not least <= number <= _LARGEST_NUMBER:
-        raise ValueError(f"{name} is {number}; it must be from {least} to 2**63 - 1")
-    return number

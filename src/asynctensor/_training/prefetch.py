@@ -1,6 +1,5 @@
 """`prefetch`: the consumer's side, which takes batches in order and asks for the next."""
 
-import operator
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any, Self, final
@@ -11,6 +10,7 @@ from asynctensor._devices.place import Place
 from asynctensor._devices.registry import usable_place
 from asynctensor._runtime.job import blocks_until
 from asynctensor._runtime.loops import until_done
+from asynctensor._training.arguments import whole_number
 from asynctensor._training.feeding import Feed, Turn
 
 # How often the loop may run, before a step hogs it, for an async source that has its next batch at hand. Arbitrary.
@@ -26,11 +26,7 @@ def prefetch(iterable: Iterable[Any] | AsyncIterable[Any], place: Any, *, depth:
     """
     if not (isinstance(iterable, Iterable | AsyncIterable) or hasattr(iterable, "__getitem__")):
         raise TypeError(f"prefetch takes a sync or async iterable of batches, not a {type(iterable).__name__}")
-    if isinstance(depth, bool) or not hasattr(depth, "__index__"):
-        raise TypeError(f"depth must be a whole number, not {depth!r:.60}")
-    if depth < 1:
-        raise ValueError(f"depth is {depth}; it must be at least 1")
-    return Batches(iterable, usable_place(place), operator.index(depth))
+    return Batches(iterable, usable_place(place), whole_number("depth", depth, least=1))
 
 
 @final
