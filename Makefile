@@ -2,7 +2,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PADDLE_BIN := .venv-paddle/bin
-OLDEST_BIN := .venv-oldest/bin
 
 # The driver's major CUDA version, or nothing without a GPU.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
@@ -14,7 +13,7 @@ comma := ,
 .DEFAULT_GOAL := run
 include seaweedfs.mk
 
-.PHONY: run test test-main test-paddle test-gpu lint
+.PHONY: run test test-main test-paddle test-gpu lint stress bench bench-gpu
 
 run: .venv/.base
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -29,6 +28,18 @@ test-paddle: .venv-paddle/.test
 
 test-gpu: .venv/.test
 	$(BIN)/python -m pytest -q -m gpu --ignore tests/paddle $(ARGS)
+
+stress: .venv/.test
+	$(BIN)/python -m tests.stress.kills --kills 1000
+	$(BIN)/python -m tests.stress.fuzz --inputs 1000000
+	$(BIN)/python -m tests.stress.soak --seconds 600
+
+bench: .venv/.test
+	for name in host engine files views training serving map_tensor; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+bench-gpu: .venv/.test
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.training --place cuda:0)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

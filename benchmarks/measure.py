@@ -84,9 +84,9 @@ def warm(path):
                 pass
 
 
-def fsync(path):
+def fsync(path, contents=True):
     """Make a peer's file as durable as ours: the file, then its folder."""
-    for each in (*files_of(path), Path(path).parent):
+    for each in (*files_of(path), Path(path).parent) if contents else [path]:
         descriptor = os.open(each, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)

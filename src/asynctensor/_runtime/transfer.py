@@ -7,7 +7,7 @@ from typing import Any, TypeVar, final
 
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job, blocks_until
-from asynctensor._runtime.loops import Scheduler, current_scheduler, drain, until_done
+from asynctensor._runtime.loops import Scheduler, current_scheduler, drain, running_asyncio, until_done
 from asynctensor._runtime.threads import logger, unbounded
 
 T = TypeVar("T")
@@ -183,8 +183,7 @@ class Transfer(Coroutine[Any, Any, T]):
 
 
 def _current_task() -> object:
-    asyncio = sys.modules.get("asyncio")
-    if asyncio is not None and asyncio._get_running_loop() is not None:
+    if (asyncio := running_asyncio()) is not None:
         return asyncio.current_task()
     trio = sys.modules.get("trio")
     if trio is None:
