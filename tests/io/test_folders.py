@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import asynctensor as at
+from asynctensor._formats import dcp_metadata
 from asynctensor._formats.table import Shard
 from asynctensor._io import shards
 from tests.support import GOLDEN, MIB, assert_same, noise, pattern
@@ -169,4 +170,21 @@ def test_the_count_that_a_shard_claims_is_not_allocated(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "Shard", lambda save, position, _, tree: Shard(save, position, 2**60, tree))
     at.save({"a": pattern(3)}, tmp_path, shard_bytes=MIB).result()
     with pytest.raises(at.FormatError, match=f"not the {2**60} of one save"):
+        at.load(tmp_path).result()
+
+
+def test_shards_are_not_saved_where_a_checkpoint_would_hide_them(tmp_path):
+    with at.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"old": pattern(3)}).result().result()
+        folder = checkpointer.path(1)
+    before = sorted(os.listdir(folder))
+    with pytest.raises(FileExistsError, match="step of a checkpoint"):
+        at.save({"new": pattern(3)}, folder, shard_bytes=MIB).result()
+    assert sorted(os.listdir(folder)) == before
+
+
+def test_a_distributed_checkpoint_is_not_taken_for_a_model(tmp_path):
+    at.save({"piece": pattern(3)}, tmp_path / dcp_metadata.new_data_names(0, 1)[0]).result()
+    (tmp_path / dcp_metadata.NAME).write_bytes(dcp_metadata.encode(dcp_metadata.Contents("id", {})))
+    with pytest.raises(at.FormatError, match=r"distributed checkpoint.*dcp\.Reader"):
         at.load(tmp_path).result()

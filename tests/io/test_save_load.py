@@ -598,3 +598,15 @@ def test_an_owner_that_cannot_be_kept_leaves_the_group_and_the_mode(path, monkey
     at.save(pattern(3), path).result()
     assert_same(at.load(path).result(), pattern(3))
     assert (groups, stat.S_IMODE(path.stat().st_mode)) == ([path.stat().st_gid], 0o660)
+
+
+def test_a_buffered_gzip_file_is_written_in_order(path):
+    with gzip.open(path, "wb") as packed, io.BufferedWriter(packed) as file:
+        at.save(pattern(3), file).result()
+    assert_same(at.load(gzip.decompress(path.read_bytes())).result(), pattern(3))
+
+
+def test_a_file_object_that_was_not_rewound_says_so():
+    at.save(pattern(3), file := io.BytesIO()).result()
+    with pytest.raises(at.FormatError, match=r"at its end.*seek\(0\)"):
+        at.load(file).result()

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from asynctensor._errors import FormatError
-from asynctensor._formats import detect, safetensors, shard_index
+from asynctensor._formats import dcp_metadata, detect, safetensors, shard_index
 from asynctensor._formats.table import Table
 from asynctensor._io import step_folder
 from asynctensor._io.catalog import Catalog, OpenFile
@@ -73,9 +73,12 @@ class Origin:
 
 
 def _source_of_file(file: Any) -> Source:
-    if file_object.is_seekable(file):
-        return file_object.SeekableFileSource(file)
-    return file_object.SequentialFileSource(file, file_object.name_of(file))
+    if not file_object.is_seekable(file):
+        return file_object.SequentialFileSource(file, file_object.name_of(file))
+    source = file_object.SeekableFileSource(file)
+    if not source.size and (position := file.tell()):
+        raise FormatError(f"{source.name} is at its end, byte {position}, and is read from its position; seek(0) first")
+    return source
 
 
 def open_location(location: Location) -> Steps[Catalog]:
@@ -124,6 +127,10 @@ def _look_at(location: Location) -> OpenFile | dict[str, str] | list[str]:
 def _weights_among(names: Sequence[str], folder: str) -> str:
     if any(step_folder.serial_of(name) is not None for name in names):
         raise FormatError(f"{folder} holds a step of a checkpoint that was never committed: it has no manifest")
+    if dcp_metadata.NAME in names and not {shard_index.SINGLE_NAME, shard_index.INDEX_NAME}.intersection(names):
+        raise FormatError(  # its files hold pieces of tensors, and other values as bytes
+            f"{folder} holds a distributed checkpoint; read it with asynctensor.integrations.dcp.Reader"
+        )
     for pattern in _WEIGHTS:
         found = [name for name in names if fnmatchcase(name, pattern) and not name.startswith(".")]
         if found and all(map(shard_index.is_shard_name, found)):

@@ -1,5 +1,6 @@
 """Save a tree as shards with an index, as Hugging Face models are. The index is the commit."""
 
+import errno
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from asynctensor._formats import shard_index
 from asynctensor._formats.table import MAX_HEADER_BYTES, Shard
 from asynctensor._io.images import safetensors_image
 from asynctensor._io.payload import Payload
+from asynctensor._io.step_folder import committed_serial
 from asynctensor._io.writing import write_side_by_side
 from asynctensor._runtime.steps import Steps, call
 from asynctensor._runtime.threads import logger
@@ -59,6 +61,8 @@ def save_shards(
     names: list[str] = []
     try:
         before = yield from call(folder.pool, folder.list)
+        if committed_serial(before) is not None:  # readers prefer a manifest to an index
+            raise FileExistsError(errno.EEXIST, "Holds a step of a checkpoint; choose another folder", folder.name)
         stale = yield from call(folder.pool, _earlier_shards, folder, before)
         names = [shard_index.shard_name(at, len(groups)) for at in range(len(groups))]
         if not set(names).isdisjoint(before):  # the earlier save must stay whole until the commit

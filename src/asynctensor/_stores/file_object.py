@@ -234,9 +234,9 @@ class FileSink(SequentialSink):
 
 def _can_rewrite(file: Any) -> bool:
     """Files open for appending, and gzip's, say that they seek, but write only at the end."""
-    gzip = sys.modules.get("gzip")
-    if not is_seekable(file) or (gzip is not None and isinstance(file, gzip.GzipFile)):
+    gzip, raw = sys.modules.get("gzip"), getattr(file, "raw", file)
+    if not is_seekable(file) or (gzip is not None and isinstance(raw, gzip.GzipFile)):
         return False
-    if isinstance(getattr(file, "raw", file), io.FileIO):
+    if isinstance(raw, io.FileIO):
         return not syscalls.appends(file.fileno())
     return "a" not in str(getattr(file, "mode", ""))
