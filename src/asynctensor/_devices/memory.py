@@ -19,7 +19,9 @@ KEEP_GIL_BELOW = 256 * KIB
 HUGE_PAGE = 2 * MIB
 
 _madvise = ctypes.PyDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_madvise_without_gil = ctypes.CDLL(None).madvise
+_madvise.argtypes = _madvise_without_gil.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_MADV_POPULATE_WRITE = 23  # Linux 5.14 and later
 _DATA_FIELD = object.__basicsize__  # an ndarray's data pointer comes first after the object's header
 
 
@@ -63,6 +65,11 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
     if nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         start = round_up(address, mmap.PAGESIZE)
         _madvise(start, (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
+def populate(address: int, nbytes: int) -> bool:
+    """Commit pages without changing a byte of them, if the system can."""
+    return sys.platform == "linux" and not _madvise_without_gil(address, nbytes, _MADV_POPULATE_WRITE)
 
 
 def map_pages(nbytes: int, *, internal: bool) -> tuple[int, mmap.mmap]:

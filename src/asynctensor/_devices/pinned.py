@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from asynctensor._devices.backend import Backend, device_errors
-from asynctensor._devices.memory import array_at, map_pages
+from asynctensor._devices.memory import array_at, map_pages, populate
 from asynctensor._runtime.fork import after_fork, keep_forever
 from asynctensor._runtime.settings import MIB, PAGE, round_up
 from asynctensor._runtime.threads import unbounded
@@ -20,6 +20,7 @@ class HostBlock:
     def __init__(self, nbytes: int, *, internal: bool) -> None:
         self.nbytes = nbytes
         self.address, self._mapping = map_pages(nbytes, internal=internal)
+        self._internal = internal
         self._pins: dict[Backend, int] = {}
         self._lock = threading.Lock()
         if internal:
@@ -36,7 +37,9 @@ class HostBlock:
         with self._lock, device_errors(f"{backend.name}:{device}", f"pin {self.nbytes} bytes of host memory"):
             if backend not in self._pins:
                 # Fault the pages in first: while a driver pins, it holds up other threads' launches.
-                array_at(self.address, (self.nbytes // PAGE,), (PAGE,), UINT8.numpy).fill(0)
+                # Other transfers may be using parts of an internal block, so nothing may be written to it.
+                if not populate(self.address, self.nbytes) and not self._internal:
+                    array_at(self.address, (self.nbytes // PAGE,), (PAGE,), UINT8.numpy).fill(0)
                 backend.pin(device, self.address, self.nbytes)
                 self._pins[backend] = device
 
