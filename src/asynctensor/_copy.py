@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from asynctensor._devices.backend import device_errors
 from asynctensor._devices.context import DeviceContext, current_streams, get_context, order_after
+from asynctensor._devices.memory import copy_bytes
 from asynctensor._devices.place import CPU, Place
 from asynctensor._devices.registry import usable_place
 from asynctensor._engine import order
@@ -13,10 +15,11 @@ from asynctensor._engine.caller import CallerStreams, track
 from asynctensor._engine.convert import convert
 from asynctensor._engine.copy_plan import Pair, copy_overlapping, copy_regions
 from asynctensor._engine.pipeline import Route
-from asynctensor._engine.region import Region, dense_order
+from asynctensor._engine.region import Region, dense_order, is_bytewise
 from asynctensor._errors import PlaceError
-from asynctensor._interop.capture import capture
+from asynctensor._interop.capture import capture, describe
 from asynctensor._interop.destinations import Destinations
+from asynctensor._interop.frameworks import NUMPY, TORCH, framework_of
 from asynctensor._interop.results import Results, after_cast, cast_dtype
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
@@ -46,6 +49,11 @@ def tensor_copy(
     With neither, each array is copied on its own place. Leave the source unchanged until the
     transfer's ``released``, and ``out`` alone until it is done.
     """
+    plain = ctx is None and framework is None and dtype is None and progress is None
+    if plain and (place is None or (type(place) in (str, Place) and place == "cpu")):
+        done = _copy_one_small_array(src, out)
+        if done is not None:
+            return done
     return _Copy(src, place, out, ctx, framework, dtype, cast).start(progress)
 
 
@@ -103,6 +111,37 @@ def _until_synchronized(job: Job[None], event: Any) -> Steps[None]:
         done.result()
 
 
+def _copy_one_small_array(src: Any, out: Any) -> Transfer[Any] | None:
+    """The commonest small call, without the cost of trees, matching and plans. None for any other."""
+    kind = framework_of(src)
+    if kind is None or kind not in (NUMPY, TORCH) or (out is not None and type(out) is not type(src)):
+        return None
+    source = describe(kind, src, "")
+    if source.place is not CPU or source.strides is not None or source.flags:
+        return None
+    if not 0 < source.nbytes <= _INLINE_BYTES or order.is_memory_claimed():
+        return None
+    if out is None:
+        target = kind.allocate(CPU, source.shape, source.dtype, None, None)
+        out = target.owner
+    else:
+        target = describe(kind, out, "")
+        if (
+            target.place is not CPU
+            or target.readonly
+            or target.shape != source.shape
+            or not is_bytewise(target, source)
+        ):
+            return None
+        kind.will_write(out)
+    job: Job[Any] = Job("tensor_copy")
+    job.total_bytes = source.nbytes
+    copy_bytes(target.address, source.address, source.nbytes)  # right also where they overlap
+    counters.moved(CPU, CPU, source.nbytes)
+    job.end(out)
+    return Transfer(job)
+
+
 class _Copy:
     """One call's arguments, checked. Only its job keeps it, and so the caller's arrays, alive."""
 
@@ -133,13 +172,16 @@ class _Copy:
             if target is not None and (strays := [each for each in self._places if not _is_on(each, target)]):
                 raise PlaceError(f"place is {target}, but out is on {strays[0]}; with out, leave place out")
         self._involved = {id(each): each for each in (*source.places, *self._places)}.values()
-        if ctx is not None and self._involved and not any(_is_on(each, ctx.place) for each in self._involved):
-            raise PlaceError(f"ctx is of {ctx.place}, but the copy is between {' and '.join(map(str, self._involved))}")
+        if ctx is not None:
+            ctx._check_open()
+            if self._involved and not any(_is_on(each, ctx.place) for each in self._involved):
+                places = " and ".join(map(str, self._involved))
+                raise PlaceError(f"ctx is of {ctx.place}, but the copy touches only {places}")
 
     def start(self, progress: ProgressOption, *, after_contexts: bool = False) -> Transfer[Any]:
         source, out = self._source, self._out
         with Job[Any]("tensor_copy", progress=progress) as job:
-            job.total_bytes = sum(region.nbytes for region in source.regions)
+            job.total_bytes = sum([region.nbytes for region in source.regions])
             if out is not None:
                 self._resize(out)
             if after_contexts:
@@ -190,10 +232,11 @@ class _Copy:
         if out is not None:
             out.will_write(self._rows)
             return [(out.regions[self._rows[index]], sources[index]) for index in out.without_repeats(self._rows)]
-        return [
-            (self._results.allocate(framework, place, src.shape, dtype, dense_order(src)), src)
-            for framework, place, dtype, src in zip(self._frameworks, self._places, self._dtypes, sources, strict=True)
-        ]
+        wanted = [(src.shape, dtype, dense_order(src)) for src, dtype in zip(sources, self._dtypes, strict=True)]
+        made: list[Region] = []
+        for (framework, place), alike in groupby(zip(self._frameworks, self._places, strict=True)):
+            made += self._results.allocate_all(framework, place, wanted[len(made) : len(made) + len(list(alike))])
+        return list(zip(made, sources, strict=True))
 
     def _result(self, pairs: list[Pair]) -> Any:
         source = self._source

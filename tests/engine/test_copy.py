@@ -92,11 +92,20 @@ def test_other_plain_dtypes_move_as_bytes(x):
     assert np.array_equal(to_numpy(put(x[::-1], "sim:0")), x[::-1])
 
 
-def test_a_large_transposed_copy():
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_large_transposed_copies(dtype):
     x = pattern((1500, 1100))
-    out = np.empty((1100, 1500), "f4")
-    at.tensor_copy(x.T, out=out).result()
-    assert np.array_equal(out, x.T)
+    cube = x.reshape(50, 60, 550)
+    for view in (
+        x.T,
+        x[::-1, ::2].T,
+        cube.transpose(2, 0, 1),
+        cube.transpose(0, 2, 1),
+        np.broadcast_to(x.T[:99], (3, 99, 1500)),
+    ):
+        out = np.empty(view.shape, dtype)
+        at.tensor_copy(view, out=out, cast=True).result()
+        assert np.array_equal(out, view.astype(dtype))
 
 
 def test_rank_64(device):
@@ -242,3 +251,25 @@ def test_filling_a_torch_tensor_bumps_its_version():
 def test_wrong_arguments_raise_at_the_call(options, error):
     with pytest.raises(error):
         at.tensor_copy(np.ones(3), **options)
+
+
+def test_a_tensor_without_memory_is_refused():
+    torch = pytest.importorskip("torch")
+    zeros = torch._efficientzerotensor(3)
+    with pytest.raises(ValueError, match=r"'grad' cannot be used: it has no memory.*clone"):
+        at.tensor_copy({"grad": zeros})
+    assert at.tensor_copy(zeros.clone()).result().tolist() == [0, 0, 0]
+
+
+def test_records_keep_their_values_or_are_refused():
+    assert at.tensor_copy(np.array([(1, 2.0, 3)], ">i4,>f4,u1")).result().tolist() == [(1, 2.0, 3)]
+    with pytest.raises(TypeError, match="mix byte orders"):
+        at.tensor_copy(np.array([(1, 2.0)], "<i4,>f4"))
+
+
+def test_a_closed_context_refuses_a_copy_before_out_is_resized(device):
+    context, out = at.DeviceContext(device), at.empty((2,), "float32", device)
+    context.close().result(60)
+    with pytest.raises(RuntimeError, match="closed"):
+        at.tensor_copy(np.ones((3, 4), "float32"), out=out, ctx=context)
+    assert out.shape == (2,)

@@ -158,11 +158,18 @@ class _CurrentStreams(threading.local):
 _current = _CurrentStreams()
 
 
-@contextmanager
-def device_errors(place: object, action: str) -> Iterator[None]:
-    try:
-        yield
-    except AsyncTensorError:
-        raise
-    except Exception as error:
-        raise DeviceError(f"{place} failed to {action}: {str(error) or type(error).__name__}") from error
+class device_errors:
+    """Turns a backend's exception into a `DeviceError`. A class, as a generator would cost four times as much."""
+
+    __slots__ = ("_action", "_place")
+
+    def __init__(self, place: object, action: str) -> None:
+        self._place, self._action = place, action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, AsyncTensorError):
+            reason = str(error) or type(error).__name__
+            raise DeviceError(f"{self._place} failed to {self._action}: {reason}") from error

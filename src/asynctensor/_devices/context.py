@@ -163,9 +163,12 @@ class DeviceContext:
         channel = self._channels.get(name)
         return channel or self._channels.setdefault(name, Channel(self, name))
 
-    def _track(self, job: Job[Any]) -> None:
+    def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(f"this context of {self._place} is closed")
+
+    def _track(self, job: Job[Any]) -> None:
+        self._check_open()
         job.on_end.append(lambda: self._jobs.discard(job))
         self._jobs.add(job)
 

@@ -6,7 +6,8 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from itertools import chain
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from asynctensor._devices.memory import array_at
 from asynctensor._devices.pinned import PinnedMemory
 from asynctensor._errors import DeviceError, PlaceError
 from asynctensor._runtime.settings import KIB, MIB
+from asynctensor._runtime.steps import running
 from asynctensor.layout._dtypes import DTYPES
 from asynctensor.layout._layout import extent
 
@@ -37,6 +39,38 @@ def stream_handle(stream: Any) -> int:
     if hasattr(stream, "cuda_stream"):
         return int(stream.cuda_stream)
     raise TypeError(f"{stream!r} is not a CUDA stream")
+
+
+class on_device:
+    """Selects a device, which is per thread. Selecting one also starts it, at the cost of its context's memory.
+
+    So a thread of ours goes back only to a device that has been started, unless a user's code is running on it.
+    """
+
+    __slots__ = ("_device", "_previous", "_runtime")
+    _started: ClassVar[set[int]] = set()
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._runtime = sys.modules["cupy"].cuda.runtime
+
+    def __enter__(self) -> None:
+        self._previous = self._runtime.getDevice()
+        self._runtime.setDevice(self._device)
+        self._started.add(self._device)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._previous != self._device and (
+            self._previous in self._started
+            or running.job is not None
+            or not threading.current_thread().name.startswith("asynctensor-")
+        ):
+            self._runtime.setDevice(self._previous)
+
+
+def cupy_stream(stream: Any) -> Any:
+    own = sys.modules["cupy"].cuda.Stream
+    return stream if isinstance(stream, own) else own.from_external(_Handle(stream_handle(stream), stream))
 
 
 class CudaBackend(Backend):
@@ -63,50 +97,34 @@ class CudaBackend(Backend):
         self.last_device = 0  # pinning needs a device, and one not in use would gain a context of its own
         self._peers: dict[tuple[int, int], bool] = {}
 
-    @contextmanager
-    def _on(self, device: int) -> Iterator[None]:
-        """The current device is per thread. Ours are not switched back, since selecting a device starts it."""
-        previous = self._runtime.getDevice()
-        self._runtime.setDevice(device)
-        try:
-            yield
-        finally:
-            if previous != device and not threading.current_thread().name.startswith("asynctensor-"):
-                self._runtime.setDevice(previous)
-
-    def _cupy_stream(self, stream: Any) -> Any:
-        if isinstance(stream, self._cupy.cuda.Stream):
-            return stream
-        return self._cupy.cuda.Stream.from_external(_Handle(stream_handle(stream), stream))
-
     def device_count(self) -> int:
         return self._count
 
     def allocate(self, device: int, nbytes: int, stream: Any) -> tuple[int, object]:
-        with self._on(device), self._cupy_stream(stream):
+        with on_device(device), cupy_stream(stream):
             memory = self._cupy.cuda.alloc(nbytes)
         return memory.ptr, memory
 
     def free_memory(self, device: int) -> tuple[int, int]:
-        with self._on(device):
+        with on_device(device):
             free, total = self._runtime.memGetInfo()
             return free + self._cupy.get_default_memory_pool().free_bytes(), total
 
     def pin(self, device: int, address: int, nbytes: int) -> None:
-        with self._on(device):
+        with on_device(device):
             self._runtime.hostRegister(address, nbytes, _PORTABLE_AND_MAPPED)
 
     def unpin(self, device: int, address: int, nbytes: int) -> None:
-        with self._on(device):
+        with on_device(device):
             self._runtime.hostUnregister(address)
 
     def create_stream(self, device: int) -> Any:
         self.last_device = device
-        with self._on(device):
+        with on_device(device):
             return self._cupy.cuda.Stream(non_blocking=True)
 
     def current_streams(self, device: int) -> Sequence[Any]:
-        with self._on(device):
+        with on_device(device):
             streams = [self._cupy.cuda.get_current_stream()]
         torch = sys.modules.get("torch")
         if torch is not None and torch.cuda.is_initialized():
@@ -115,7 +133,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def use_stream(self, device: int, stream: Any) -> Iterator[None]:
-        with self._on(device), self._cupy_stream(stream), ExitStack() as stack:
+        with on_device(device), cupy_stream(stream), ExitStack() as stack:
             torch = sys.modules.get("torch")
             if torch is not None and torch.cuda.is_available():
                 stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream_handle(stream), device=device)))
@@ -123,7 +141,7 @@ class CudaBackend(Backend):
 
     def record_event(self, device: int, stream: Any) -> Any:
         handle = stream_handle(stream)
-        with self._on(device):
+        with on_device(device):
             if self._runtime.streamIsCapturing(handle):
                 raise DeviceError(
                     f"the current stream of cuda:{device} is capturing a graph, which cannot hold a transfer"
@@ -133,28 +151,30 @@ class CudaBackend(Backend):
         return event
 
     def wait_event(self, device: int, stream: Any, event: Any) -> None:
-        with self._on(device):
+        with on_device(device):
             self._runtime.streamWaitEvent(stream_handle(stream), event.ptr, 0)
 
     def synchronize_event(self, device: int, event: Any) -> None:
-        with self._on(device):
+        with on_device(device):
             self._runtime.eventSynchronize(event.ptr)
 
     def copy(self, device: int, stream: Any, dst: int, src: int, nbytes: int, direction: Direction) -> None:
-        with self._on(device):
+        with on_device(device):
             self._runtime.memcpyAsync(dst, src, nbytes, self._runtime.memcpyDefault, stream_handle(stream))
 
     def copy_many(self, device: int, stream: Any, rows: Sequence[tuple[int, int, int]], direction: Direction) -> object:
-        batched = [row for row in rows if direction == "local" or row[2] <= _LARGEST_HOST_ROW_FOR_A_KERNEL]
+        batched, large = rows, []
+        if direction != "local":
+            large = [row for row in rows if row[2] > _LARGEST_HOST_ROW_FOR_A_KERNEL]
+            batched = [row for row in rows if row[2] <= _LARGEST_HOST_ROW_FOR_A_KERNEL] if large else rows
         if len(batched) < _FEWEST_ROWS_FOR_A_KERNEL:
             return super().copy_many(device, stream, rows, direction)
-        if len(batched) < len(rows):
-            large = [row for row in rows if row[2] > _LARGEST_HOST_ROW_FOR_A_KERNEL]
-            super().copy_many(device, stream, large, direction)
-        blocks = cuda_kernels.split_rows(np.array(batched, np.uint64), _BYTES_PER_BLOCK)
+        super().copy_many(device, stream, large, direction)
+        columns = np.fromiter(chain.from_iterable(batched), np.uint64, 3 * len(batched)).reshape(-1, 3)
+        blocks = cuda_kernels.split_rows(columns, _BYTES_PER_BLOCK)
         table = PinnedMemory(blocks.nbytes, self, device)  # the kernel reads it in place
         array_at(table.address, blocks.shape, None, blocks.dtype)[...] = blocks
-        with self._on(device), self._cupy_stream(stream):
+        with on_device(device), cupy_stream(stream):
             cuda_kernels.copy_rows()((len(blocks),), (_THREADS_PER_BLOCK,), (np.uint64(table.address),))
         return table
 
@@ -172,7 +192,7 @@ class CudaBackend(Backend):
         blocks = min(-(-words // _THREADS_PER_BLOCK), _MOST_BLOCKS)
         pinned = PinnedMemory(rows.nbytes, self, device)  # a copy from pageable memory would block this thread
         array_at(pinned.address, rows.shape, None, rows.dtype)[...] = rows
-        with self._on(device), self._cupy_stream(stream):
+        with on_device(device), cupy_stream(stream):
             kernel, numbers = cuda_kernels.move_rows(word), self._cupy.cuda.alloc(rows.nbytes)
             self.copy(device, stream, numbers.ptr, pinned.address, rows.nbytes, "upload")
             arguments = map(np.uint64, (dst, src, numbers.ptr, words, row_bytes // word))
@@ -193,7 +213,7 @@ class CudaBackend(Backend):
     ) -> None:
         dst_type, src_type, convert = cuda_kernels.converter(dst.dtype, src.dtype)
         # The pool gives a freed scratch block only to later work on this same stream, so it needs no keeping.
-        with self._on(device), self._cupy_stream(stream):
+        with on_device(device), cupy_stream(stream):
             empty = self._cupy.empty
             source = empty(shape, src_type) if direction == "upload" else self._view(device, src, shape, src_type)
             target = empty(shape, dst_type) if direction == "download" else self._view(device, dst, shape, dst_type)
@@ -216,7 +236,7 @@ class CudaBackend(Backend):
         if not self._runtime.deviceCanAccessPeer(device, peer):
             return False
         try:
-            with self._on(device):
+            with on_device(device):
                 self._runtime.deviceEnablePeerAccess(peer)
         except self._runtime.CUDARuntimeError as error:
             return bool(error.status == _PEER_ACCESS_ALREADY_ENABLED)
@@ -225,7 +245,7 @@ class CudaBackend(Backend):
     def copy_peer(
         self, device: int, stream: Any, dst_device: int, dst: int, src_device: int, src: int, nbytes: int
     ) -> None:
-        with self._on(device):
+        with on_device(device):
             self._runtime.memcpyPeerAsync(dst, dst_device, src, src_device, nbytes, stream_handle(stream))
 
 
@@ -244,7 +264,7 @@ def device_array(
     import cupy
 
     if 0 in shape:
-        with cupy.cuda.Device(device):
+        with on_device(device):
             return cupy.empty(shape, dtype)
     low, high = extent(shape, strides)
     memory = cupy.cuda.UnownedMemory(address + low, high - low - 1 + dtype.itemsize, owner, device_id=device)

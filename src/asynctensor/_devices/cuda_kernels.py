@@ -9,14 +9,21 @@ import numpy.typing as npt
 
 from asynctensor.layout._dtypes import DTYPES
 
+# Each row moves in the widest words that both of its addresses allow: single bytes are slow across the link.
 COPY_ROWS = r"""
+template <typename Word> __device__ void copy_row(char* dst, const char* src, size_t n) {
+  size_t words = n / sizeof(Word);
+  for (size_t i = threadIdx.x; i < words; i += blockDim.x) ((Word*)dst)[i] = ((const Word*)src)[i];
+  for (size_t i = sizeof(Word) * words + threadIdx.x; i < n; i += blockDim.x) dst[i] = src[i];
+}
+
 extern "C" __global__ void copy_rows(const unsigned long long* table) {
   const unsigned long long* row = table + 3 * (size_t)blockIdx.x;
-  char* dst = (char*)row[0];
-  const char* src = (const char*)row[1];
-  size_t n = row[2], wide = ((row[0] | row[1]) & 15) ? 0 : n / 16;
-  for (size_t i = threadIdx.x; i < wide; i += blockDim.x) ((uint4*)dst)[i] = ((const uint4*)src)[i];
-  for (size_t i = 16 * wide + threadIdx.x; i < n; i += blockDim.x) dst[i] = src[i];
+  unsigned long long dst = row[0], src = row[1], n = row[2], both = dst | src;
+  if (both % 16 == 0) copy_row<uint4>((char*)dst, (const char*)src, n);
+  else if (both % 4 == 0) copy_row<unsigned int>((char*)dst, (const char*)src, n);
+  else if (both % 2 == 0) copy_row<unsigned short>((char*)dst, (const char*)src, n);
+  else copy_row<char>((char*)dst, (const char*)src, n);
 }"""
 
 # A thread for each word, so that neighbours share a row and their loads merge. Rows may be of any width.
@@ -31,13 +38,18 @@ extern "C" __global__ void move_rows(WORD* dst, const WORD* src, const u64* rows
 }"""
 WORDS = {16: "uint4", 8: "uint2", 4: "unsigned int", 2: "unsigned short", 1: "unsigned char"}
 
-# By (destination, source). bfloat16 is converted on its bits, rounding to even as the host does; None
-# leaves it to CuPy. Other pairs would round twice there, so they are cast on the host.
+# By (destination, source): an expression on the bits of both, or None to leave it to CuPy. Each rounds to even
+# as the host does. Other pairs would round twice here, so they are cast on the host.
 CASTS = {
     ("float16", "float32"): None,
     ("float32", "float16"): None,
-    ("float32", "float64"): None,
-    ("float64", "float32"): None,
+    # CuPy compiles with -ftz=true, under which a plain cast would turn subnormal float32 values into zeros.
+    ("float32", "float64"): (
+        'float r; asm("cvt.rn.f32.f64 %0, %1;" : "=f"(r) : "d"(__longlong_as_double(x))); y = __float_as_uint(r)'
+    ),
+    ("float64", "float32"): (
+        'double r; asm("cvt.f64.f32 %0, %1;" : "=d"(r) : "f"(__uint_as_float(x))); y = __double_as_longlong(r)'
+    ),
     ("float32", "bfloat16"): "y = (unsigned int)x << 16",
     ("bfloat16", "float32"): (
         "y = (x & 0x7fffffffu) > 0x7f800000u ? (x >> 16 & 0x8000u) | 0x7fc0u : (x + 0x7fffu + (x >> 16 & 1u)) >> 16"

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache
 
 from asynctensor._devices.backend import Backend, device_errors
 from asynctensor._devices.host import HostBackend, PinnedBackend
@@ -65,6 +66,12 @@ def usable_place(place: object) -> Place:
     return parsed
 
 
+@cache
+def gpu_place(index: int) -> Place:
+    """`usable_place` for the device of an array, without parsing it for each."""
+    return usable_place(Place("cuda", index))
+
+
 def backend_named(name: str) -> Backend:
     with _lock:
         if name not in _backends:
@@ -121,5 +128,6 @@ def _discard_cuda() -> None:
     global _lock, _cuda_problem
     _lock = threading.RLock()
     _available.clear()
+    gpu_place.cache_clear()
     if _backends.pop("cuda", None) is not None:
         _cuda_problem = "CUDA cannot be used in a process forked after it started; use the 'spawn' start method"

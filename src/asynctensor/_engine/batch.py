@@ -1,6 +1,6 @@
 """The device work of one chunk in one direction: queued together, and waited for with one event."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from asynctensor._devices.backend import ROWS_PER_CALL, Direction, RowNumbers, StridedMemory, device_errors
 from asynctensor._devices.context import Channel, Mark, mark, order_after
@@ -13,6 +13,8 @@ from asynctensor._runtime.future import Future
 from asynctensor._runtime.steps import Steps, submit
 from asynctensor._stores.base import Halted
 
+Row = tuple[int, int, int]  # a run of bytes: its destination, its source and its length
+
 
 class Batch:
     def __init__(self, route: Route, place: Place, direction: Direction) -> None:
@@ -20,7 +22,7 @@ class Batch:
         self._direction = direction
         self._channel: Channel = route.channel(place, direction)
         self._backend, self._device, self._stream = self._channel.backend, place.index, self._channel.stream
-        self._rows: list[tuple[int, int, int]] = []
+        self._rows: list[Row] = []
         self._others: list[Callable[[], object]] = []
         self._nbytes = 0
         self._kept: list[object] = []  # what the backend needs until the copies have ended
@@ -30,6 +32,10 @@ class Batch:
     def flat(self, dst: int, src: int, nbytes: int) -> None:
         self._nbytes += nbytes
         self._rows.append((dst, src, nbytes))
+
+    def flats(self, rows: Sequence[Row]) -> None:
+        self._nbytes += sum([row[2] for row in rows])
+        self._rows += rows
 
     def peer(self, dst_place: Place, dst: int, src_place: Place, src: int, nbytes: int) -> None:
         self._nbytes += nbytes
@@ -67,7 +73,7 @@ class Batch:
             sources = offsets_of(shape, src_strides, start, stop).tolist()
             self._queue_rows([(dst.address + a, src.address + b, run) for a, b in zip(targets, sources, strict=True)])
 
-    def _queue_rows(self, rows: list[tuple[int, int, int]]) -> None:
+    def _queue_rows(self, rows: list[Row]) -> None:
         if len(rows) == 1:
             self._backend.copy(self._device, self._stream, *rows[0], self._direction)
         elif rows:

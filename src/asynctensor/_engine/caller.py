@@ -45,10 +45,15 @@ def track(job: Job[Any], places: Iterable[Place], context: DeviceContext | None 
         each._track(job)
 
 
-def allocate(place: Place, shape: Shape, dtype: DType, order: Shape | None = None, stream: Any = None) -> Region:
-    """New memory from the place's backend, its dims nested in `order`. It may block, so not on a loop's thread."""
+def unallocated(place: Place, shape: Shape, dtype: DType, order: Shape | None) -> Region:
+    """A region without memory yet, its dims nested in `order`."""
     strides = None if order is None else tuple(each * dtype.itemsize for each in strides_for(shape, order))
-    region = Region(place, 0, shape, strides, dtype)
+    return Region(place, 0, shape, strides, dtype)
+
+
+def allocate(place: Place, shape: Shape, dtype: DType, order: Shape | None = None, stream: Any = None) -> Region:
+    """New memory from the place's backend. It may block, so not on a loop's thread."""
+    region = unallocated(place, shape, dtype, order)
     if place.is_host:
         region.address, region.owner = backend_of(place).allocate(0, region.nbytes, None)
         advise_huge_pages(region.address, region.nbytes)

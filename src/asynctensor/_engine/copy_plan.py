@@ -1,16 +1,16 @@
 """The plan for region to region: large tensors are cut, and small ones packed together."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from asynctensor._devices.place import CPU, Place
 from asynctensor._devices.staging import staging
+from asynctensor._engine.batch import Row
 from asynctensor._engine.caller import allocate
-from asynctensor._engine.mover import Mover, scratch_for, scratch_per_element
+from asynctensor._engine.mover import ALIGNMENT, Mover, scratch_for, scratch_per_element
 from asynctensor._engine.order import Spans
 from asynctensor._engine.pipeline import Countdown, Route
-from asynctensor._engine.region import Region, align, dense_order
+from asynctensor._engine.region import Region, align, dense_order, is_bytewise
 from asynctensor._runtime import tracing
 from asynctensor._runtime.statistics import counters
 from asynctensor._runtime.steps import Steps
@@ -27,18 +27,53 @@ class _Part(NamedTuple):
     stop: int
 
 
+class _Plan:
+    """What one chunk moves. Plain runs of bytes are bare rows, since there may be thousands."""
+
+    def __init__(self) -> None:
+        self.flats: list[tuple[Place, Place, list[Row]]] = []  # by destination and source
+        self.parts: list[_Part] = []
+        self.scratch = 0
+        self.widest = 1  # of the elements in `parts`
+
+    def __bool__(self) -> bool:
+        return bool(self.flats or self.parts)
+
+    def add(self, dst: Region, src: Region, start: int, stop: int) -> None:
+        if is_bytewise(dst, src):
+            skipped, nbytes = start * src.dtype.itemsize, (stop - start) * src.dtype.itemsize
+            self.rows(dst.place, src.place).append((dst.address + skipped, src.address + skipped, nbytes))
+        else:
+            self.parts.append(_Part(dst, src, start, stop))
+            self.widest = max(self.widest, dst.dtype.itemsize, src.dtype.itemsize)
+
+    def rows(self, dst: Place, src: Place) -> list[Row]:
+        for dst_place, src_place, rows in self.flats:
+            if dst_place is dst and src_place is src:
+                return rows
+        self.flats.append((dst, src, []))
+        return self.flats[-1][2]
+
+    def moved(self) -> list[tuple[Place, Place, int]]:
+        """Sources, destinations and bytes."""
+        moved = [(src, dst, sum([row[2] for row in rows])) for dst, src, rows in self.flats]
+        return moved + [
+            (src.place, dst.place, (stop - start) * src.dtype.itemsize) for dst, src, start, stop in self.parts
+        ]
+
+
 def copy_regions(route: Route, pairs: Sequence[Pair], all_queued: Callable[[], object] | None = None) -> Steps[None]:
     """No destination may overlap a source. `all_queued` is called once only the devices have work left."""
     pairs = [pair for pair in pairs if pair[1].nbytes]
-    queued = Countdown(sum(src.nbytes for _, src in pairs), all_queued or (lambda: None))
-    yield from route.run(_chunk(route, parts, scratch, queued) for parts, scratch in _packed(route, pairs))
+    queued = Countdown(sum([src.nbytes for _, src in pairs]), all_queued or (lambda: None))
+    yield from route.run(_chunk(route, plan, queued) for plan in _packed(route, pairs))
 
 
 def copy_overlapping(
     route: Route, pairs: Sequence[Pair], all_queued: Callable[[], object] | None = None
 ) -> Steps[None]:
     """For destinations that the caller chose: a source that any of them overlaps is first set aside."""
-    pairs = [(dst, src) for dst, src in pairs if dst.identity() != src.identity()]
+    pairs = [(dst, src) for dst, src in pairs if dst.address != src.address or dst.identity() != src.identity()]
     written = Spans(dst for dst, _ in pairs)
     aside = {
         index: allocate(CPU, src.shape, src.dtype, dense_order(src))
@@ -51,53 +86,66 @@ def copy_overlapping(
     yield from copy_regions(route, [(dst, aside.get(index, src)) for index, (dst, src) in enumerate(pairs)], all_queued)
 
 
-def _packed(route: Route, pairs: Sequence[Pair]) -> Iterator[tuple[list[_Part], int]]:
-    parts: list[_Part] = []
-    scratch = 0
-    room = route.piece_bytes
-    at_once: list[_Part] = []
-    for dst, src in (align(*pair) for pair in pairs):
+def _packed(route: Route, pairs: Sequence[Pair]) -> Iterator[_Plan]:
+    plan, at_once = _Plan(), _Plan()
+    room, count = route.piece_bytes, 0
+    # Where the last pair's bytes went: most pairs are like the one before, and need no further thought.
+    dst_place = src_place = None
+    rows: list[Row] = []
+    paced = staged = False
+    for dst, src in pairs:
+        nbytes = src.nbytes
+        if dst.place is dst_place and src.place is src_place and is_bytewise(dst, src):
+            if not paced:
+                rows.append((dst.address, src.address, nbytes))
+                continue
+            if nbytes <= room and count < _MOST_PARTS:
+                rows.append((dst.address, src.address, nbytes))
+                room, count = room - nbytes, count + 1
+                plan.scratch += nbytes + ALIGNMENT if staged else 0
+                continue
+        dst, src = align(dst, src)
         cost, size = scratch_per_element(route, dst, src), src.size
         on_device = not (dst.place.is_host and src.place.is_host)
-        if on_device and not cost and (route.snapshot or dst.place is src.place):
-            at_once.append(_Part(dst, src, 0, size))  # nothing to pace: no link is crossed, or the caller is waiting
-            continue
+        # There is nothing to pace where no link is crossed, or the caller is waiting.
+        paced = not (on_device and not cost and (route.snapshot or dst.place is src.place))
         width, start = max(cost, dst.dtype.itemsize, src.dtype.itemsize), 0
-        while start < size:
-            if parts and (room < min(width * (size - start), route.piece_bytes // 4) or len(parts) == _MOST_PARTS):
-                yield parts, scratch
-                parts, scratch, room = [], 0, route.piece_bytes
-            count = min(size - start, max(1, room // width))
-            parts.append(_Part(dst, src, start, start + count))
-            scratch += scratch_for(route, cost, count)
-            room -= count * width
-            start += count
-    if at_once:
-        yield at_once, 0
-    if parts:
-        yield parts, scratch
+        if not paced:
+            at_once.add(dst, src, 0, size)
+        while paced and start < size:
+            if plan and (room < min(width * (size - start), route.piece_bytes // 4) or count == _MOST_PARTS):
+                yield plan
+                plan, room, count = _Plan(), route.piece_bytes, 0
+            taken = min(size - start, max(1, room // width))
+            plan.add(dst, src, start, start + taken)
+            plan.scratch += scratch_for(route, cost, taken)
+            room, count, start = room - taken * width, count + 1, start + taken
+        dst_place = None
+        if is_bytewise(dst, src):
+            dst_place, src_place, staged = dst.place, src.place, bool(cost)
+            rows = (plan if paced else at_once).rows(dst_place, src_place)
+    yield from filter(None, (at_once, plan))
 
 
-def _chunk(route: Route, parts: list[_Part], scratch: int, queued: Countdown) -> Steps[None]:
-    moved: Counter[tuple[Place, Place]] = Counter()
-    for dst, src, start, stop in parts:
-        moved[src.place, dst.place] += (stop - start) * src.dtype.itemsize
-    nbytes = moved.total()
+def _chunk(route: Route, plan: _Plan, queued: Countdown) -> Steps[None]:
+    moved = plan.moved()
+    nbytes = sum([count for _, _, count in moved])
     lease = None
-    if scratch:
-        devices = {place for places in moved for place in places if not place.is_host}
-        widest = max(max(part.dst.dtype.itemsize, part.src.dtype.itemsize) for part in parts)
-        lease = yield from route.lease(min(scratch, scratch_for(route, 2 * widest, scratch)), devices)
+    if plan.scratch:
+        devices = {place for src, dst, _ in moved for place in (src, dst) if not place.is_host}
+        lease = yield from route.lease(min(plan.scratch, scratch_for(route, 2 * plan.widest, plan.scratch)), devices)
     try:
         began = tracing.now()
         mover = Mover(route) if lease is None else Mover(route, lease.address, lease.nbytes)
-        for part in parts:
+        for dst_place, src_place, rows in plan.flats:
+            yield from mover.flats(dst_place, src_place, rows)
+        for part in plan.parts:
             yield from mover.elements(*part)
         yield from mover.flush(lambda: queued.count(nbytes))
         tracing.record("copy", began, track="chunk", bytes=nbytes)
     finally:
         if lease is not None:
             staging.give_back(lease)
-    for (source, destination), count in moved.items():
-        counters.moved(source, destination, count)
+    for each in moved:
+        counters.moved(*each)
     route.job.advance(nbytes)

@@ -1,12 +1,12 @@
 """Move the parts of one chunk between any two places, through scratch memory where there is no direct way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from asynctensor._devices.backend import Backend, Direction, device_errors
 from asynctensor._devices.memory import copy_bytes
 from asynctensor._devices.place import PINNED, Place
-from asynctensor._engine.batch import Batch
+from asynctensor._engine.batch import Batch, Row
 from asynctensor._engine.convert import convert
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.region import Region, align, boxes, is_bytewise
@@ -75,30 +75,49 @@ class Mover:
         self._afterwards: list[Callable[[], object]] = []  # host work that needs what the batches download
 
     def flat(self, dst_place: Place, dst: int, src_place: Place, src: int, nbytes: int) -> Steps[None]:
-        if dst_place.is_host and src_place.is_host:
-            copy_bytes(dst, src, nbytes)
-        elif is_direct(self._route, dst_place, src_place):
-            self._direct(dst_place, dst, src_place, src, nbytes)
-        else:
-            while nbytes:
-                if self._free >= self._end:
-                    yield from self._make_room()
-                count = min(nbytes, self._end - self._free)
-                stage = self._take(count)
-                self._direct(PINNED, stage, src_place, src, count)
-                if src_place.is_host:
-                    self._direct(dst_place, dst, PINNED, stage, count)
-                else:
-                    self._afterwards.append(partial(self._direct, dst_place, dst, PINNED, stage, count))
-                dst, src, nbytes = dst + count, src + count, nbytes - count
+        return self.flats(dst_place, src_place, ((dst, src, nbytes),))
 
-    def _direct(self, dst_place: Place, dst: int, src_place: Place, src: int, nbytes: int) -> None:
+    def flats(self, dst_place: Place, src_place: Place, rows: Sequence[Row]) -> Steps[None]:
+        """Copy runs of bytes between two places. Many in one call cost far less than a call each."""
+        if is_direct(self._route, dst_place, src_place):
+            self._direct(dst_place, src_place, rows)
+            return
+        into: list[Row] = []
+        out_of: list[Row] = []
+        free, end = self._free, self._end
+        for dst, src, nbytes in rows:
+            while nbytes:
+                if free >= end:
+                    self._staged(dst_place, src_place, into, out_of, free)
+                    yield from self._make_room()
+                    into, out_of, free = [], [], self._free
+                count = nbytes if nbytes < end - free else end - free
+                into.append((free, src, count))
+                out_of.append((dst, free, count))
+                free = (free + count + ALIGNMENT - 1) & -ALIGNMENT
+                dst, src, nbytes = dst + count, src + count, nbytes - count
+        self._staged(dst_place, src_place, into, out_of, free)
+
+    def _staged(self, dst_place: Place, src_place: Place, into: list[Row], out_of: list[Row], free: int) -> None:
+        """Copy into the scratch below `free`, and then out of it."""
+        self._free = free
+        if into:
+            self._direct(PINNED, src_place, into)
+            if src_place.is_host:
+                self._direct(dst_place, PINNED, out_of)
+            else:
+                self._afterwards.append(partial(self._direct, dst_place, PINNED, out_of))
+
+    def _direct(self, dst_place: Place, src_place: Place, rows: Sequence[Row]) -> None:
         if dst_place.is_host and src_place.is_host:
-            copy_bytes(dst, src, nbytes)
+            for dst, src, nbytes in rows:
+                copy_bytes(dst, src, nbytes)
         elif dst_place.is_host or src_place.is_host or dst_place is src_place:
-            self._batch(dst_place, src_place).flat(dst, src, nbytes)
+            self._batch(dst_place, src_place).flats(rows)
         else:
-            self._batch(dst_place, src_place).peer(dst_place, dst, src_place, src, nbytes)
+            batch = self._batch(dst_place, src_place)
+            for dst, src, nbytes in rows:
+                batch.peer(dst_place, dst, src_place, src, nbytes)
 
     def elements(self, dst: Region, src: Region, start: int, stop: int) -> Steps[None]:
         """Copy the elements from `start` to `stop`, counted in C order, between regions of one shape."""

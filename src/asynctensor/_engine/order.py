@@ -17,14 +17,16 @@ class Spans:
     __slots__ = ("ends", "high", "low", "starts")
 
     def __init__(self, regions: Iterable[Region]) -> None:
-        self.starts: list[int] = []
-        self.ends: list[int] = []
-        for start, end in sorted(region.bounds() for region in regions if region.nbytes and region.address):
-            if self.ends and start <= self.ends[-1]:
-                self.ends[-1] = max(self.ends[-1], end)
-            else:
-                self.starts.append(start)
-                self.ends.append(end)
+        starts: list[int] = []
+        ends: list[int] = []
+        reached = 0
+        for start, end in sorted([region.bounds() for region in regions if region.nbytes and region.address]):
+            if start > reached:
+                starts.append(start)
+                ends.append(reached := end)
+            elif end > reached:
+                ends[-1] = reached = end
+        self.starts, self.ends = starts, ends
         self.low, self.high = (self.starts[0], self.ends[-1]) if self.starts else (0, 0)
 
     def touches(self, start: int, end: int) -> bool:

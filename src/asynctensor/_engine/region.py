@@ -92,6 +92,8 @@ def region_of_array(array: npt.NDArray[Any]) -> Region:
     address, flags, dtype = address_of(array), array.flags, array.dtype
     strides = None if flags.c_contiguous else array.strides
     swapped = 0 if dtype.isnative else SWAPPED
+    if swapped and dtype.names and dtype != dtype.newbyteorder("=").newbyteorder():
+        raise TypeError(f"the fields of {dtype} mix byte orders; pass .astype(array.dtype.newbyteorder('='))")
     return Region(
         host_place(address), address, array.shape, strides, from_numpy(dtype), array, swapped, not flags.writeable
     )
@@ -106,8 +108,10 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
 
 
 def _is_c_order(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    for dim in range(len(shape) - 1, -1, -1):
-        if shape[dim] != 1 and strides[dim] != itemsize:
+    dim = len(shape)
+    while dim:
+        dim -= 1
+        if strides[dim] != itemsize and shape[dim] != 1:
             return 0 in shape
         itemsize *= shape[dim]
     return True

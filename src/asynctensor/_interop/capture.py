@@ -29,9 +29,11 @@ class Captured:
         self.regions = list(map(describe, self.frameworks, self.leaves, self.names))
         self.lods = [framework.lod(leaf) for framework, leaf in zip(self.frameworks, self.leaves, strict=True)]
         self._versions: list[int | None] = []
+        place = kind = None
         for framework, region in zip(self.frameworks, self.regions, strict=True):
-            if not region.place.is_host:
-                follow(streams, region.place, framework)
+            if region.place is not place or framework is not kind:  # a look-up hashes the place, which is slow
+                place, kind = region.place, framework
+                follow(streams, place, kind)
 
     @property
     def places(self) -> Iterable[Place]:

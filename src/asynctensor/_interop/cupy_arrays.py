@@ -1,14 +1,16 @@
 """CuPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from asynctensor._devices.backend import device_errors
 from asynctensor._devices.context import current_streams
+from asynctensor._devices.cuda import cupy_stream, on_device
 from asynctensor._devices.place import Place
-from asynctensor._devices.registry import usable_place
-from asynctensor._engine.caller import allocate
+from asynctensor._devices.registry import gpu_place
+from asynctensor._engine.caller import unallocated
 from asynctensor._engine.region import Region, Shape
-from asynctensor._interop.framework import Framework
+from asynctensor._interop.framework import Framework, Wanted
 from asynctensor.layout._dtypes import DType, from_numpy
 
 
@@ -16,8 +18,8 @@ class CupyArrays(Framework):
     name = "cupy"  # no `module` to look for: a usable cuda place has imported it
 
     def describe(self, array: Any) -> Region:
-        place = usable_place(array.device)
-        return Region(place, array.data.ptr, array.shape, array.strides, from_numpy(array.dtype), array)
+        memory, strides = array.data, None if array.flags.c_contiguous else array.strides
+        return Region(gpu_place(memory.device_id), memory.ptr, array.shape, strides, from_numpy(array.dtype), array)
 
     def current_streams(self, place: Place) -> Sequence[Any]:
         return current_streams(place)[:1]
@@ -30,9 +32,15 @@ class CupyArrays(Framework):
             raise TypeError(f"CuPy has no dtype for {dtype.name}")
 
     def allocate(self, place: Place, shape: Shape, dtype: DType, order: Shape | None, stream: Any) -> Region:
+        return self.allocate_all(place, [(shape, dtype, order)], stream)[0]
+
+    def allocate_all(self, place: Place, wanted: Iterable[Wanted], stream: Any) -> list[Region]:
         import cupy
 
-        region = allocate(place, shape, dtype, order, stream)
-        with cupy.cuda.Device(place.index):  # the cuda backend's owner is a CuPy pointer, and None when empty
-            region.owner = cupy.ndarray(shape, dtype.numpy, region.owner, strides=region.strides)
-        return region
+        regions = [unallocated(place, *each) for each in wanted]
+        with device_errors(place, "allocate an array"), on_device(place.index), cupy_stream(stream):
+            for region in regions:
+                memory = cupy.cuda.alloc(region.nbytes)
+                region.address = memory.ptr
+                region.owner = cupy.ndarray(region.shape, region.dtype.numpy, memory, strides=region.strides)
+        return regions

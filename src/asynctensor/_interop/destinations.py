@@ -23,7 +23,8 @@ class Destinations(Captured):
         if not keep_types:
             self._check_leaves()
         for name, region in zip(self.names, self.regions, strict=True):
-            _check_writable(name, region)
+            if region.readonly or region.strides is not None:
+                _check_writable(name, region)
 
     def _check_leaves(self) -> None:
         self.check_unique_names()
@@ -55,7 +56,7 @@ class Destinations(Captured):
         problems = [
             f"{label(name)} {problem}"
             for name, row, shape, dtype in zip(names, rows, shapes, dtypes, strict=True)
-            if row is not None
+            if row is not None and (shape != self.regions[row].shape or dtype is not self.regions[row].dtype)
             for problem in self._problems(row, shape, dtype, cast, resizing)
         ]
         if missing or unexpected or problems:
@@ -87,6 +88,9 @@ class Destinations(Captured):
 
     def without_repeats(self, rows: Sequence[int | None]) -> list[int]:
         """The positions in `rows` that are to be written. Where tied names each have a source, the last wins."""
+        given = [position for position, row in enumerate(rows) if row is not None]
+        if len({region.address for region in self.regions}) == len(self.regions):
+            return given
         last = {self.regions[row].identity(): position for position, row in enumerate(rows) if row is not None}
         return sorted(last.values())
 

@@ -1,13 +1,15 @@
 """What the verbs need to know about one kind of array."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from asynctensor._devices.place import Place
 from asynctensor._engine.region import Region, Shape
 from asynctensor.layout._dtypes import DType
 from asynctensor.layout._lod import Lod
+
+Wanted = tuple[Shape, DType, Shape | None]  # a new array's shape, dtype and dim order
 
 
 class Framework(ABC):
@@ -42,6 +44,10 @@ class Framework(ABC):
     def allocate(self, place: Place, shape: Shape, dtype: DType, order: Shape | None, stream: Any) -> Region:
         """New memory, its dims nested in `order` where the framework allows. It may block."""
         raise NotImplementedError
+
+    def allocate_all(self, place: Place, wanted: Iterable[Wanted], stream: Any) -> list[Region]:
+        """For frameworks that switch the device and the stream to allocate, and need do that only once."""
+        return [self.allocate(place, shape, dtype, order, stream) for shape, dtype, order in wanted]
 
     def finish(self, region: Region, lod: Lod | None) -> Any:
         """The array to give the caller, for a region from `allocate`."""

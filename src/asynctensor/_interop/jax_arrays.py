@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from asynctensor._devices.cuda import device_array
+from asynctensor._devices.cuda import device_array, on_device
 from asynctensor._devices.place import CPU, Place
-from asynctensor._devices.registry import usable_place
+from asynctensor._devices.registry import gpu_place
 from asynctensor._engine.caller import allocate
 from asynctensor._engine.region import Region, Shape, region_of_array
 from asynctensor._interop.framework import Framework
@@ -29,7 +29,7 @@ class JaxArrays(Framework):
             raise ValueError("its buffer was deleted or donated, or belongs partly to other processes")
         device, *others = array.devices()
         on_gpu = not others and device.platform == "gpu"
-        place = usable_place(Place("cuda", device.local_hardware_id)) if on_gpu else CPU
+        place = gpu_place(device.local_hardware_id) if on_gpu else CPU
         if not others and device.platform == "cpu" and array.is_ready():
             return _look_at(array, place)
         region = Region(place, 0, tuple(array.shape), None, from_numpy(array.dtype), array, readonly=True)
@@ -58,8 +58,10 @@ class JaxArrays(Framework):
         if region.place.is_host:
             return jax.device_put(region.array(), jax.devices("cpu")[0], may_alias=True)
         bits = np.dtype(np.complex128) if region.dtype.itemsize == 16 else region.dtype.bits
-        raw = device_array(region.place.index, region.address, region.shape, region.byte_strides, bits, region.owner)
-        return jax.dlpack.from_dlpack(_Retyped(raw, region.dtype))
+        device = region.place.index
+        with on_device(device):  # CuPy orders JAX's stream after the current one, which must be of the same device
+            raw = device_array(device, region.address, region.shape, region.byte_strides, bits, region.owner)
+            return jax.dlpack.from_dlpack(_Retyped(raw, region.dtype))
 
 
 def _look_at(array: Any, place: Place) -> Region:

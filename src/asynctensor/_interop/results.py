@@ -1,6 +1,7 @@
 """New arrays for the caller: which kind, which dtype, and on which stream they are allocated."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from asynctensor._devices.context import Mark
@@ -8,7 +9,7 @@ from asynctensor._devices.place import Place
 from asynctensor._engine.caller import CallerStreams
 from asynctensor._engine.region import Region, Shape
 from asynctensor._interop.capture import follow, label
-from asynctensor._interop.framework import Framework
+from asynctensor._interop.framework import Framework, Wanted
 from asynctensor._interop.frameworks import CUPY, JAX, TENSOR, TORCH, default_framework, requested_framework
 from asynctensor.layout._dtypes import DType, as_dtype
 
@@ -59,8 +60,10 @@ class Results:
         return framework
 
     def allocate(self, framework: Framework, place: Place, shape: Shape, dtype: DType, order: Shape | None) -> Region:
-        stream = None if place.is_host else self._streams.first(place, framework.name)
-        return framework.allocate(place, shape, dtype, order, stream)
+        return framework.allocate(place, shape, dtype, order, self._streams.first(place, framework.name))
+
+    def allocate_all(self, framework: Framework, place: Place, wanted: Iterable[Wanted]) -> list[Region]:
+        return framework.allocate_all(place, wanted, self._streams.first(place, framework.name))
 
     def marks(self) -> list[Mark]:
         """To record after allocating, and to wait for before writing."""

@@ -1,19 +1,21 @@
 """PyTorch tensors."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from asynctensor._devices.backend import device_errors
 from asynctensor._devices.memory import advise_huge_pages, array_at
 from asynctensor._devices.place import CPU, PINNED, Place
-from asynctensor._devices.registry import usable_place
+from asynctensor._devices.registry import gpu_place, usable_place
 from asynctensor._engine.caller import allocate
 from asynctensor._engine.region import CONJ, NEG, Region, Shape, host_place
-from asynctensor._interop.framework import Framework
+from asynctensor._interop.framework import Framework, Wanted
 from asynctensor.layout._dtypes import DTYPES, UINT8, DType
 from asynctensor.layout._layout import default_strides, strides_for
 
 _dtypes: dict[Any, DType] = {}
+_plain_types: set[type] = set()
 
 
 class TorchArrays(Framework):
@@ -22,25 +24,32 @@ class TorchArrays(Framework):
     name = module = "torch"
 
     def describe(self, array: Any) -> Region:
-        import torch
-
-        _check_dense(torch, array)
+        torch = sys.modules["torch"]
+        if type(array) not in _plain_types:
+            _check_type(torch, type(array))
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(f"a {'nested' if array.is_nested else array.layout} tensor is not dense; use .to_dense()")
         dtype = _dtypes.get(array.dtype) or _dtypes.setdefault(array.dtype, _dtype_of(array))
-        address, storage = array.data_ptr(), array.untyped_storage()
-        if not array.is_cpu:
-            place = usable_place(array.device)
-        elif torch.cuda.is_initialized() and array.is_pinned():
-            place = PINNED
+        address, storage, itemsize = array.data_ptr(), array.untyped_storage(), dtype.itemsize
+        if array.is_cuda:
+            place = gpu_place(array.get_device())
+        elif array.is_cpu:
+            place = PINNED if torch.cuda.is_initialized() and array.is_pinned() else host_place(address)
+        elif array.is_meta:
+            raise ValueError("a meta tensor has no data")
         else:
-            place = host_place(address)
-        strides = None if array.is_contiguous() else tuple(each * dtype.itemsize for each in array.stride())
+            place = usable_place(array.device)
+        strides = None if array.is_contiguous() else tuple([each * itemsize for each in array.stride()])
         flags = (CONJ if dtype.kind == "c" and array.is_conj() else 0) | (NEG if array.is_neg() else 0)
         region = Region(place, address, tuple(array.shape), strides, dtype, (array, storage), flags)
-        needed = array.storage_offset() * dtype.itemsize + region.bounds()[1] - address
+        spanned = region.nbytes if strides is None else region.bounds()[1] - address
+        needed = array.storage_offset() * itemsize + spanned
         if region.nbytes and needed > storage.nbytes():
             raise ValueError(
                 f"it needs {needed} bytes, but its storage has {storage.nbytes()}; was that freed or resized?"
             )
+        if region.nbytes and not address:
+            raise ValueError("it has no memory of its own, as autograd's zero tensors have none; pass .clone()")
         return region
 
     def current_streams(self, place: Place) -> Sequence[Any] | None:
@@ -74,36 +83,45 @@ class TorchArrays(Framework):
             raise TypeError(f"PyTorch has no dtype for {dtype.name}")
 
     def allocate(self, place: Place, shape: Shape, dtype: DType, order: Shape | None, stream: Any) -> Region:
+        return self.allocate_all(place, [(shape, dtype, order)], stream)[0]
+
+    def allocate_all(self, place: Place, wanted: Iterable[Wanted], stream: Any) -> list[Region]:
         import torch
 
-        kind = getattr(torch, dtype.name)
-        strides = default_strides(shape) if order is None else strides_for(shape, order)
-        if place is PINNED and 0 not in shape:
-            memory = allocate(place, shape, dtype)
-            flat = torch.from_numpy(array_at(memory.address, (memory.nbytes,), None, UINT8.numpy, memory.owner))
-            tensor = torch.empty(0, dtype=kind, device="cpu").set_(flat.untyped_storage(), 0, shape, strides)
-        elif place.is_host:
-            tensor = torch.empty_strided(shape, strides, dtype=kind, device="cpu")
-        else:
-            with device_errors(place, f"allocate {dtype.name}{list(shape)}"), torch.cuda.stream(stream):
-                tensor = torch.empty_strided(shape, strides, dtype=kind, device=str(place))
-        byte_strides = None if order is None else tuple(each * dtype.itemsize for each in strides)
-        region = Region(place, tensor.data_ptr(), shape, byte_strides, dtype, tensor)
-        if place is CPU:
-            advise_huge_pages(region.address, region.nbytes)
-        return region
+        if torch.is_inference_mode_enabled():  # only small copies run on the caller's thread, and must not differ
+            with torch.inference_mode(False):
+                return self.allocate_all(place, wanted, stream)
+        if place.is_host:
+            host = torch.device("cpu")
+            return [_empty(torch, place, host, *each) for each in wanted]
+        device = torch.device("cuda", place.index)
+        # Leaving `stream` selects the device that was current before, and would start GPU 0 in every rank.
+        with device_errors(place, "allocate a tensor"), torch.cuda.device(device), torch.cuda.stream(stream):
+            return [_empty(torch, place, device, *each) for each in wanted]
 
 
-def _check_dense(torch: Any, tensor: Any) -> None:
-    cls = type(tensor)
-    if cls is not torch.Tensor and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+def _empty(torch: Any, place: Place, device: Any, shape: Shape, dtype: DType, order: Shape | None) -> Region:
+    kind = getattr(torch, dtype.name)
+    strides = default_strides(shape) if order is None else strides_for(shape, order)
+    if place is PINNED and 0 not in shape:
+        memory = allocate(place, shape, dtype)
+        flat = torch.from_numpy(array_at(memory.address, (memory.nbytes,), None, UINT8.numpy, memory.owner))
+        tensor = torch.empty(0, dtype=kind, device=device).set_(flat.untyped_storage(), 0, shape, strides)
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=kind, device=device)
+    byte_strides = None if order is None else tuple(each * dtype.itemsize for each in strides)
+    region = Region(place, tensor.data_ptr(), shape, byte_strides, dtype, tensor)
+    if place is CPU:
+        advise_huge_pages(region.address, region.nbytes)
+    return region
+
+
+def _check_type(torch: Any, cls: Any) -> None:
+    if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         if cls.__name__ == "DTensor":
             raise TypeError("a DTensor is spread over ranks; use asynctensor.integrations.dcp, or pass .to_local()")
         raise TypeError(f"a {cls.__name__} does not keep its values in memory of its own; pass a plain tensor")
-    if tensor.is_meta:
-        raise ValueError("a meta tensor has no data")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError(f"a {'nested' if tensor.is_nested else tensor.layout} tensor is not dense; use .to_dense()")
+    _plain_types.add(cls)
 
 
 def _dtype_of(tensor: Any) -> DType:
