@@ -1,6 +1,7 @@
 """The host beside its peers: `python -m benchmarks.host [--folder DIR] [PART ...]`."""
 
 import asyncio
+import compileall
 import subprocess
 import sys
 import time
@@ -102,6 +103,8 @@ def latency(folder):
 
 
 def start_up(folder):
+    compileall.compile_dir(at.__path__[0], quiet=1)  # as installing does
+
     def importing(names):
         return lambda: subprocess.run([sys.executable, "-c", f"import {names}"], check=True)
 

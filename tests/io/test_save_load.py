@@ -610,3 +610,11 @@ def test_a_file_object_that_was_not_rewound_says_so():
     at.save(pattern(3), file := io.BytesIO()).result()
     with pytest.raises(at.FormatError, match=r"at its end.*seek\(0\)"):
         at.load(file).result()
+
+
+def test_file_urls(tmp_path):
+    at.save(pattern(3), (tmp_path / "a b#c").as_uri()).result()
+    assert_same(at.load(tmp_path / "a b#c").result(), pattern(3))
+    for url in ("file://runs/x", f"file://{tmp_path}/a b#c"):
+        with pytest.raises(ValueError, match="file:///absolute"):
+            at.load(url)

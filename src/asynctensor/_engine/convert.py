@@ -1,5 +1,6 @@
 """Copy between two host regions, applying strides, casts, byte order and lazy conjugation or negation."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ import numpy.typing as npt
 from asynctensor._devices.memory import copy_bytes
 from asynctensor._engine.region import CONJ, NEG, SWAPPED, Region, align, is_bytewise
 
-_TILE = 64  # elements of a transposed copy's inner loop: that many cache lines stay warm from row to row
+_TILE_BYTES = 1 << 20  # smaller tiles are a little quicker, but each costs two turns of the GIL
+_SHORTEST_RUN = 32
+_CACHE_LINE = 64
 
 
 def convert(dst: Region, src: Region) -> None:
@@ -21,7 +24,7 @@ def convert(dst: Region, src: Region) -> None:
         return
     target, changed = _values(dst), dst.flags ^ src.flags
     with np.errstate(all="ignore"):  # a cast that overflows gives infinity, as in every framework
-        np.copyto(target, _values(src), casting="unsafe")
+        _move(target, _values(src))
         if changed & CONJ:
             np.conjugate(target, out=target)
         if changed & NEG:
@@ -34,16 +37,19 @@ def _values(region: Region) -> npt.NDArray[Any]:
 
 
 def _move(target: npt.NDArray[Any], source: npt.NDArray[Any]) -> None:
-    strides = [abs(stride) for stride in source.strides]
-    tiles = target.shape[-1] // _TILE if target.ndim else 0
-    if tiles < 2 or target.dtype.kind != "u" or target.ndim > 8 or not any(0 < each < strides[-1] for each in strides):
-        np.copyto(target, source)
+    """`target`'s dims are in the order of its strides."""
+    order = sorted(range(source.ndim), key=lambda dim: -abs(source.strides[dim]) or -math.inf)
+    is_transposed = source.nbytes >= _TILE_BYTES // 4 and order[-1] != source.ndim - 1 and source.strides[-1] != 0
+    if not is_transposed or min(source.shape[-1], source.shape[order[-1]]) < _SHORTEST_RUN:
+        np.copyto(target, source, casting="unsafe")
         return
-    # Transposed. `copyto` would walk the target in order and miss the cache on every read, but a ufunc
-    # keeps the order that it is given: tile by tile.
-    whole = tiles * _TILE
-    tiled_target, tiled_source = (
-        np.moveaxis(array[..., :whole].reshape(*array.shape[:-1], tiles, _TILE), -2, 0) for array in (target, source)
-    )
-    np.positive(tiled_source, out=tiled_target, order="C")
-    np.copyto(target[..., whole:], source[..., whole:])
+    # Walking the target in order would miss the cache on every read. So each tile is first copied in the
+    # source's order into a buffer that stays cached, its rows padded so that they do not share cache sets.
+    columns = min(source.shape[-1], max(_SHORTEST_RUN, _TILE_BYTES * source.shape[-1] // source.nbytes))
+    *outer, run = ((*source.shape[:-1], columns)[dim] for dim in order)
+    padded = np.empty((*outer, run + -(-_CACHE_LINE // source.itemsize)), source.dtype)
+    buffer = padded[..., :run].transpose(np.argsort(order))
+    for first in range(0, source.shape[-1], columns):
+        tile = buffer[..., : source.shape[-1] - first]
+        np.copyto(tile, source[..., first : first + columns])
+        np.copyto(target[..., first : first + columns], tile, casting="unsafe")

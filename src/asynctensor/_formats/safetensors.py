@@ -2,7 +2,9 @@
 
 import json
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from operator import itemgetter, lt, mul, sub
 from typing import Any
 
@@ -40,7 +42,7 @@ def read_table(file: ByteRanges) -> Table:
 
 def parse_header(header: bytes, what: str, size: int | None = None) -> tuple[Table, int]:
     """Gives the table and the size of the whole file, which must be `size` if that is known."""
-    entries = _json_object(header, what)
+    entries = _json_object(header, what, _as_row)
     metadata = entries.pop(METADATA_KEY, None)
     metadata = {} if metadata is None else metadata
     if type(metadata) is not dict or not all(type(value) is str for value in metadata.values()):
@@ -60,9 +62,19 @@ def parse_header(header: bytes, what: str, size: int | None = None) -> tuple[Tab
     return table, end
 
 
-def _json_object(header: bytes | str, what: str) -> dict[str, Any]:
+def _as_row(fields: dict[str, Any]) -> Any:
+    """Turns each entry into a tuple as it is parsed. Tens of thousands of live dicts and lists would set off
+    full collections, and a call into Python lets an event loop have the GIL meanwhile.
+    """
+    shape, offsets = fields.get("shape"), fields.get("data_offsets")
+    if type(shape) is list and type(offsets) is list and len(offsets) == 2 and type(fields.get("dtype")) is str:
+        return fields["dtype"], tuple(shape), offsets[0], offsets[1]
+    return fields
+
+
+def _json_object(header: bytes | str, what: str, hook: Callable[[Any], Any] | None = None) -> dict[str, Any]:
     try:
-        parsed = json.loads(header.decode() if isinstance(header, bytes) else header)
+        parsed = json.loads(header.decode() if isinstance(header, bytes) else header, object_hook=hook)
     except RecursionError:
         raise LimitError(f"the header of {what} is nested too deeply") from None
     except ValueError as error:
@@ -74,29 +86,27 @@ def _json_object(header: bytes | str, what: str) -> dict[str, Any]:
 
 def _fill_columns(table: Table, entries: list[Any], what: str) -> tuple[list[int], list[int]]:
     """Column by column and once per distinct shape, for speed. Anything unusual goes row by row instead."""
-    with suppress(KeyError, TypeError, ValueError):
-        dtypes = [DTYPE_OF_CODE[entry["dtype"]] for entry in entries]
-        lists = list(map(itemgetter("shape"), entries))
-        shapes = list(map(tuple, lists))
-        begins, ends = zip(*map(itemgetter("data_offsets"), entries), strict=True)
+    if set(map(type, entries)) == {tuple}:
+        codes, shapes, begins, ends = (list(map(itemgetter(column), entries)) for column in range(4))
         # 1.0 and True equal 1, so types are checked before shapes are told apart.
-        types = {type(dim) for shape in shapes for dim in shape} | set(map(type, begins)) | set(map(type, ends))
-        if types == {int} and set(map(type, lists)) == {list}:
-            sizes = {shape: checked_nbytes(shape, 8, what) // 8 for shape in set(shapes)}
-            needed = map(mul, map(sizes.__getitem__, shapes), [dtype.itemsize for dtype in dtypes])
-            if list(needed) == list(map(sub, ends, begins)):
-                table.dtypes, table.shapes = dtypes, shapes
-                return list(begins), list(ends)
+        if set(map(type, chain(chain.from_iterable(shapes), begins, ends))) == {int}:
+            with suppress(KeyError, FormatError):
+                dtypes = list(map(DTYPE_OF_CODE.__getitem__, codes))
+                sizes = {shape: checked_nbytes(shape, 8, what) // 8 for shape in set(shapes)}
+                needed = map(mul, map(sizes.__getitem__, shapes), [dtype.itemsize for dtype in dtypes])
+                if list(needed) == list(map(sub, ends, begins)):
+                    table.dtypes, table.shapes = dtypes, shapes
+                    return begins, ends
     ranges = [_add_row(table, row, entry, what) for row, entry in enumerate(entries)]
     return [begin for begin, _ in ranges], [end for _, end in ranges]
 
 
 def _add_row(table: Table, row: int, entry: Any, what: str) -> tuple[int, int]:
     what = f"tensor {table.names[row]!r:.200} of {what}"
-    code, shape, offsets = map(entry.get, ("dtype", "shape", "data_offsets")) if type(entry) is dict else (None,) * 3
-    if type(code) is not str or type(shape) is not list or type(offsets) is not list:
-        raise FormatError(f"{what} lacks a dtype, a shape or data_offsets")
-    if len(offsets) != 2 or any(type(offset) is not int for offset in offsets):
+    if type(entry) is not tuple:
+        raise FormatError(f"{what} lacks a dtype, a shape or a pair of data_offsets")
+    code, shape, offsets = entry[0], list(entry[1]), list(entry[2:])
+    if any(type(offset) is not int for offset in offsets):
         raise FormatError(f"the data_offsets of {what} are not two whole numbers")
     if code not in DTYPE_OF_CODE and code not in PACKED_BITS:
         raise FormatError(f"{what} has the unknown dtype {code!r:.40}")

@@ -26,5 +26,8 @@ def locate(target: Any, storage_options: Mapping[str, Any] | None = None) -> Loc
     if text is not None and url is not None:
         from urllib.parse import unquote, urlsplit
 
-        text = unquote(urlsplit(text).path)
+        parts = urlsplit(text)
+        if parts.netloc not in ("", "localhost") or "?" in text or "#" in text:
+            raise ValueError(f"{text} is not a local file's URL; write file:///absolute/path, with ? and # escaped")
+        text = unquote(parts.path)
     return None if text is None else LocalPath(text)

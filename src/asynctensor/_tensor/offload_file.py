@@ -2,7 +2,6 @@
 
 import errno
 import os
-import tempfile
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,6 +33,8 @@ class OffloadFile:
     ) -> None:
         self.is_temporary = path is None
         if path is None:
+            import tempfile  # slow to import, and seldom needed
+
             path = os.path.join(tempfile.gettempdir(), f"asynctensor-{os.urandom(12).hex()}.safetensors")
         name = os.fsdecode(path)
         if "://" in name:
