@@ -13,7 +13,7 @@ CEILING = "ceiling"
 def report(title, times, nbytes):
     print(
         f"{title}, {nbytes / 1e6:.0f} MB",
-        *(f"  {name:28}{each.rate(nbytes)}" for name, each in times.items()),
+        *(f"  {name:28}{each.rate(nbytes):32}{each}" for name, each in times.items()),
         sep="\n",
         flush=True,
     )
@@ -46,5 +46,7 @@ def compare_loads(folder, state, loaders, rounds, *, cold, finish=lambda: None):
             unchecked.remove(name)
             peers.check_equal(name, result, state)
 
-    times = in_turns(contenders, rounds, lambda name: (evict if cold else warm)(paths[name]), check)
+    times = in_turns(
+        contenders, rounds, lambda name: (evict if cold else warm)(paths[name]), check, 2 * peers.nbytes_of(state)
+    )
     return report("cold load" if cold else "warm load", times, peers.nbytes_of(state))

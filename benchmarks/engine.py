@@ -4,11 +4,23 @@ import asyncio
 import io
 import os
 import time
+from functools import partial
 
 import numpy as np
 
 import asynctensor as at
-from benchmarks.measure import GIB, KIB, MIB, in_turns, memory_of, random_tensors, run_parts, target, ticker
+from benchmarks.measure import (
+    GIB,
+    KIB,
+    MIB,
+    in_turns,
+    memory_of,
+    random_tensors,
+    run_parts,
+    settle_memory,
+    target,
+    ticker,
+)
 
 RATE = 200e6
 
@@ -71,11 +83,17 @@ def loop_latency(folder):
         tensors = at.tensor_copy(random_tensors(count, GIB // count), place).result()
 
         async def main(tensors=tensors, place=place):
-            kept = []  # freeing a GiB is the caller's own stall
-            async with ticker() as delays:
-                for _ in range(3):
-                    await at.save(tensors, folder / "latency")
-                    kept.append(await at.load(folder / "latency", place))
+            delays = []
+            for _ in range(3):
+                for start in (
+                    partial(at.save, tensors, folder / "latency"),
+                    partial(at.load, folder / "latency", place),
+                ):
+                    settle_memory(2 * GIB)
+                    async with ticker() as ticks:
+                        result = await start()
+                    delays += ticks
+                    del result  # freeing a GiB is the caller's own stall
             return np.array(delays) * 1e3
 
         delays = asyncio.run(main())

@@ -22,7 +22,7 @@ def torch_file(folder):
         assert all(torch.equal(result[key], tensors[key]) for key in tensors), name
 
     contenders = {"ours": lambda: at.load(path, framework="torch").result(), "torch.load": lambda: torch.load(path)}
-    times = in_turns(contenders, before=lambda _: evict(path), check=check)
+    times = in_turns(contenders, before=lambda _: evict(path), check=check, prime_bytes=2 * GIB)
     print(*(f"  {name}: {timing.rate(GIB)}" for name, timing in times.items()), sep="\n")
     target("cold load of a 1 GiB .pt, over torch.load", times["torch.load"].median / times["ours"].median, at_least=2)
 

@@ -27,7 +27,7 @@ def everything(folder, name, rounds=3, without=()):
 
 
 def usual(folder):
-    saves, cold, warm = everything(folder, "usual", rounds=5)
+    saves, cold, warm = everything(folder, "usual")
     target("durable save over safetensors plus fsync", saves["safetensors"] / saves[OURS], at_least=1.15)
     target("durable save over raw direct writes", saves[CEILING] / saves[OURS], at_least=0.9)
     target("cold load over safetensors.numpy", cold["safetensors.numpy"] / cold[OURS], at_least=2.5)
@@ -53,7 +53,7 @@ def transposed(folder):
 
 
 def small(folder):
-    warm = everything(folder, "small", rounds=5, without=["dcp"])[2]  # to keep the run short
+    warm = everything(folder, "small", without=["dcp"])[2]  # to keep the run short
     target(
         "time to load 20,000 tensors of 1 KiB, over safetensors.numpy's",
         warm[OURS] / warm["safetensors.numpy"],

@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import contextlib
+import ctypes
 import gc
 import os
 import resource
@@ -10,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,14 +39,24 @@ def summary(seconds):
     return Timing(statistics.median(seconds), min(seconds), max(seconds))
 
 
-def in_turns(contenders, rounds=5, before=None, check=None):
+def settle_memory(prime_bytes):
+    """Give each contender the same start: no freed pages left in the heap for it to reuse, and free memory that a
+    virtual machine's host has backed, since the first touch of any other is many times slower.
+    """
+    gc.collect()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    np.ones(min(prime_bytes, 2 * GIB), np.uint8)
+
+
+def in_turns(contenders, rounds=5, before=None, check=None, prime_bytes=0):
     """Time each of `contenders`, a dict of functions, once a round. `before` and `check` are not timed."""
     seconds = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, action in contenders.items():
             if before:
                 before(name)
-            gc.collect()
+            settle_memory(prime_bytes)
             start = time.perf_counter()
             result = action()
             seconds[name].append(time.perf_counter() - start)
@@ -102,7 +113,7 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def ticker(period=0.001):
     """Gives a list that fills with how late, in seconds, each tick on this loop came."""
     delays = []

@@ -42,9 +42,7 @@ def main():
         info = file.info("embeddings")
         last = file.read("embeddings", slice(-len(batch), None), framework="torch").result()
         assert torch.equal(last, encoder(batch.to(device)).cpu())
-    print(
-        f"{arguments.path} has {info.shape[0]:,} embeddings, {info.nbytes / 1e6:.1f} MB; the last reads back equal."
-    )
+    print(f"{arguments.path} has {info.shape[0]:,} embeddings, {info.nbytes / 1e6:.1f} MB; the last reads back equal.")
 
 
 if __name__ == "__main__":

@@ -20,11 +20,6 @@ from asynctensor._errors import (
     PlaceError,
     TransferCancelled,
 )
-from asynctensor._io.create import create
-from asynctensor._io.load import load
-from asynctensor._io.open import open
-from asynctensor._io.save import save
-from asynctensor._io.streams import receive, send, tensor_from_stream, tensor_to_stream
 from asynctensor._runtime.settings import configure
 from asynctensor._runtime.statistics import statistics
 from asynctensor._runtime.tracing import trace
@@ -36,6 +31,11 @@ from asynctensor.layout._registry import register_view
 if TYPE_CHECKING:
     from asynctensor._interop.adopt import as_tensor, from_dlpack
     from asynctensor._interop.fusion import flatten
+    from asynctensor._io.create import create
+    from asynctensor._io.load import load
+    from asynctensor._io.open import open
+    from asynctensor._io.save import save
+    from asynctensor._io.streams import receive, send, tensor_from_stream, tensor_to_stream
     from asynctensor._sparse.export import ExportData
     from asynctensor._sparse.map_tensor import MapTensor
     from asynctensor._training.checkpointer import Checkpointer
@@ -91,6 +91,8 @@ _LAZY = {
     "as_tensor": "_interop.adopt",
     "from_dlpack": "_interop.adopt",
     "flatten": "_interop.fusion",
+    **{verb: f"_io.{verb}" for verb in ("save", "load", "open", "create")},
+    **dict.fromkeys(("send", "receive", "tensor_to_stream", "tensor_from_stream"), "_io.streams"),
     "Checkpointer": "_training.checkpointer",
     "ExportData": "_sparse.export",
     "MapTensor": "_sparse.map_tensor",

@@ -12,7 +12,7 @@ from asynctensor._engine.checksums import Digests
 from asynctensor._runtime import tracing
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
-from asynctensor._runtime.settings import MIB, PAGE, round_up
+from asynctensor._runtime.settings import MIB, PAGE, round_up, usable_cpus
 from asynctensor._runtime.steps import Steps, Task
 from asynctensor._runtime.threads import lanes
 from asynctensor._stores.base import Endpoint, Halted
@@ -70,7 +70,9 @@ class Route:
         # A lease holds a piece, as much again of scratch and some margin; and two should fit in the pool.
         room = min(largest_lease(settings.staging_bytes) // 3, settings.staging_bytes // 4)
         self.piece_bytes = min(round_up(wanted, PAGE), 1 << (room.bit_length() - 1))
-        self.window = min(settings.lanes, _BACKGROUND_WINDOW) if background else settings.lanes
+        self._background = background
+        # More chunks than CPUs would only take turns with each other, and with the event loop.
+        self.window = min(settings.lanes, _BACKGROUND_WINDOW if background else max(2, usable_cpus()))
         job.cancellation.add_callback(self.halt.set)
 
     @property
@@ -80,10 +82,14 @@ class Route:
     def piece_and_chunk_bytes(self, store: Endpoint | None, digests: Digests | None) -> tuple[int, int]:
         """A piece is what one buffer holds. A chunk is whole checksum blocks, and so may be several pieces."""
         block_bytes = digests.block_bytes if digests else 1
-        if store is None or store.piece_bytes is None:
-            return self.piece_bytes, round_up(self.piece_bytes, block_bytes)
-        piece = max(store.piece_bytes, min(block_bytes, self.piece_bytes))
+        piece = self.piece_bytes
+        if store is not None and store.piece_bytes is not None:
+            piece = max(store.piece_bytes, min(block_bytes, piece))
         return piece, round_up(piece, block_bytes)
+
+    def window_for(self, store: Endpoint) -> int | None:
+        """Direct I/O leaves its lanes idle, so it gets all of them."""
+        return max(2, self.job.settings.lanes) if store.direct and not self._background else store.window
 
     def context_of(self, place: Place) -> DeviceContext:
         return self.context if self.context is not None and self.context.place is place else get_context(place)

@@ -43,13 +43,13 @@ def read_regions(
 ) -> Steps[None]:
     """With `digests`, every block that holds a wanted byte is read whole and compared."""
     plan = _Plan(route, source, items, digests, counted)
-    yield from route.run(plan.chunks(plan.wanted_ranges()), source.window)
+    yield from route.run(plan.chunks(plan.wanted_ranges()), route.window_for(source))
 
 
 def hash_data(route: Route, source: Source, digests: Digests, *, counted: bool) -> Steps[None]:
     """Feed all of their range to `digests`, and keep none of the bytes."""
     plan = _Plan(route, source, (), digests, counted)
-    yield from route.run(plan.chunks([(digests.start, digests.end)]), source.window)
+    yield from route.run(plan.chunks([(digests.start, digests.end)]), route.window_for(source))
 
 
 class _Plan:

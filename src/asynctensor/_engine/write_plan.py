@@ -64,7 +64,7 @@ class WritePlan:
 
     def write(self, sink: Sink, digests: Digests | None, gathered: Countdown, share: int = 1) -> Steps[None]:
         """`gathered` counts stored bytes as their sources are needed no more. `share` files are being written."""
-        yield from self._route.run(self._chunks(sink, digests, gathered), sink.window, share)
+        yield from self._route.run(self._chunks(sink, digests, gathered), self._route.window_for(sink), share)
 
     def hash(self, digests: Digests) -> Steps[None]:
         """A first pass, for a sink whose header cannot be patched."""

@@ -76,7 +76,7 @@ def write_side_by_side(
     After a failure some may have their names; the caller removes those.
     """
     sinks: list[Sink] = []
-    width = max(1, min(len(files), route.window, _MOST_FILES_AT_ONCE))
+    width = max(1, min(len(files), max(route.window, 3), _MOST_FILES_AT_ONCE))
 
     def write(location: Location, image: Image) -> Steps[None]:
         create = partial(location.create, durable=durable)

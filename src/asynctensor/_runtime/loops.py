@@ -6,8 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import anyio
-import anyio.lowlevel
+import anyio  # it loads its own submodules on first use, which under asyncio may be never
 
 from asynctensor._runtime.future import Future
 
@@ -63,7 +62,7 @@ async def until_done(*futures: Future[Any]) -> None:
             future.remove_callback(wake)
 
 
-def _wake(schedule: Scheduler, event: anyio.Event) -> None:
+def _wake(schedule: Scheduler, event: Any) -> None:
     with suppress(RuntimeError):  # the loop has ended, and its waiter with it
         schedule(event.set)
 

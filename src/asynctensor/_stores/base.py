@@ -21,6 +21,7 @@ class Endpoint:
     pool: ThreadPool = filesystem
     waits_on_peer = False  # then it gets private buffers, never the staging pool's
     keeps_buffers = False  # it may touch a buffer after its call has ended, so it never gets the caller's memory
+    direct = False  # it goes around the page cache, if address and offset agree modulo a page
     piece_bytes: int | None = None  # how much to move per call, where the usual chunk does not suit
     window: int | None = None  # how many calls to keep in flight, likewise
 
@@ -61,7 +62,6 @@ class Sink(Endpoint, ABC):
     """Takes every byte from 0 to its size once, then `finish` and `publish`; or `abort` at any point."""
 
     can_patch = False  # whether `patch` works; otherwise a header must be final when it is written
-    direct = False  # it is quicker when address and offset agree modulo a page
 
     @abstractmethod
     def write(self, offset: int, views: Sequence[memoryview], halt: Future[None]) -> Steps[None]:

@@ -32,7 +32,7 @@ class LocalSource(Source):
         if mode == "auto" and self.size >= 4 * _SMALLEST_DIRECT_READ:
             self._cached = syscalls.cached_samples(descriptor, self.size, _CACHE_SAMPLES)
         self._direct = None if all(self._cached) else syscalls.reopen_direct(descriptor, os.O_RDONLY)
-        self._direct_works = self._direct is not None
+        self.direct = self._direct is not None
 
     def read(self, offset: int, nbytes: int) -> bytes:
         data = bytearray(nbytes)
@@ -50,7 +50,7 @@ class LocalSource(Source):
                 raise self.cut_short(min(offset + count, os.fstat(descriptor).st_size), offset + wanted)
 
     def prefers_direct(self, offset: int, nbytes: int) -> bool:
-        if not self._direct_works or nbytes < self._smallest_direct:
+        if not self.direct or nbytes < self._smallest_direct:
             return False
         return not self._cached[(offset + nbytes // 2) * len(self._cached) // (self.size + 1)]
 
@@ -63,7 +63,7 @@ class LocalSource(Source):
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            self._direct_works = False
+            self.direct = False
         if count < needed:  # refused or short, and the rest is no longer aligned
             self._read(offset + count, [view[count:needed]])
 
@@ -97,7 +97,7 @@ class LocalSource(Source):
     def close(self) -> None:
         descriptors = (self._descriptor, self._direct)
         self._descriptor = self._direct = None
-        self._direct_works = self._parked = False
+        self.direct = self._parked = False
         syscalls.close_quietly(*descriptors)
 
 

@@ -3,10 +3,12 @@
 A storage never frees memory. It drops its own reference, and each transfer holds another in its regions.
 """
 
+from __future__ import annotations
+
 import threading
 import weakref
 from functools import partial
-from typing import Any, Literal, NoReturn, final
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, final
 
 from asynctensor._devices.context import Mark
 from asynctensor._devices.place import CPU, Place
@@ -19,14 +21,16 @@ from asynctensor._runtime.job import Job, blocks_until
 from asynctensor._runtime.steps import Steps
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._tensor.copying import enlist, resolved, run_copy, settled
-from asynctensor._tensor.offload_file import OffloadFile
 from asynctensor._tensor.zeros import Clearing, allocate_zeros
 from asynctensor.layout._dtypes import UINT8
+
+if TYPE_CHECKING:
+    from asynctensor._tensor.offload_file import OffloadFile
 
 State = Literal["present", "uninitialized", "offloaded", "reset"]
 
 # Who last offloaded to each path, so that one tensor does not overwrite the only copy of another.
-_by_path: "weakref.WeakValueDictionary[str, Storage]" = weakref.WeakValueDictionary()
+_by_path: weakref.WeakValueDictionary[str, Storage] = weakref.WeakValueDictionary()
 _by_path_lock = threading.Lock()
 
 
@@ -49,7 +53,7 @@ class Storage:
     _readonly = False
     _lender: str | None = None  # the framework whose memory this is, or None for ours
     _mapped_path: str | None = None
-    _whole: "Storage | None" = None  # of which this is a window, from byte `_start`
+    _whole: Storage | None = None  # of which this is a window, from byte `_start`
     _start = 0
     _has_windows = False
     _absence: str | None = None  # why there are no bytes, where zeros would be wrong
@@ -101,7 +105,7 @@ class Storage:
         raise TypeError("a Storage cannot be pickled or copied; its Tensor can")
 
     @property
-    def _root(self) -> "Storage":
+    def _root(self) -> Storage:
         return self._whole or self
 
     @property
@@ -115,7 +119,7 @@ class Storage:
                 return "present"
             return "uninitialized" if root._absence is None else "reset"
 
-    def _window(self, start: int, nbytes: int) -> "Storage":
+    def _window(self, start: int, nbytes: int) -> Storage:
         window = Storage(self._place, nbytes)
         window._whole, window._start = self._root, self._start + start
         self._root._has_windows = True
@@ -170,7 +174,7 @@ class Storage:
 
     # Growing
 
-    def _grown(self, nbytes: int, start: int, kept_bytes: int) -> "Storage":
+    def _grown(self, nbytes: int, start: int, kept_bytes: int) -> Storage:
         """A new storage that begins with `kept_bytes` of this one from `start`, and goes on with zeros."""
         grown = Storage(self._place, nbytes)
         if self._state == "reset":

@@ -18,7 +18,6 @@ from asynctensor._tensor.borrowing import storage_and_layout
 from asynctensor._tensor.comparing import same_bits
 from asynctensor._tensor.copying import fetch, settled, start_copy
 from asynctensor._tensor.foreign import describe_foreign
-from asynctensor._tensor.offload_file import OffloadFile
 from asynctensor._tensor.sizing import DYNAMISMS, Dynamism, Sizing, resize_problem
 from asynctensor._tensor.storage import Storage, derived
 from asynctensor.layout import _indexing, _registry, _reshaping, _restriding, _retyping, _splitting
@@ -313,6 +312,8 @@ class Tensor:
         From this call on, using the data of any tensor on the storage is an error until ``reload``. If the
         transfer fails or is cancelled, the data stays where it was.
         """
+        from asynctensor._tensor.offload_file import OffloadFile  # it brings in files, which copies do not need
+
         storage = self._storage
         if storage.is_sub_data:
             raise ValueError("the tensor is a window onto a buffer that others share; offload its base, that buffer")
