@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import asynctensor as at
-from benchmarks.measure import files_of, summary, target, ticker
+from benchmarks.measure import GIB, files_of, settle_memory, summary, target, ticker
 
 
 class DictTable:
@@ -87,6 +87,7 @@ def bytes_beyond_rows(table, keys, args):
 
 def compare(tables, keys, args):
     """Fill the tables, then time batches of present keys drawn at random. No batch is used twice."""
+    settle_memory(2 * GIB)
     filled = fill(tables, keys, args)
     random, seconds = np.random.default_rng(1), {name: {"get": [], "put": []} for name in tables}
     for call in ("get", "put") * args.rounds:

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import gc
 import os
-import resource
+import random
 import statistics
 import subprocess
 import sys
@@ -52,8 +52,10 @@ def settle_memory(prime_bytes):
 def in_turns(contenders, rounds=5, before=None, check=None, prime_bytes=0):
     """Time each of `contenders`, a dict of functions, once a round. `before` and `check` are not timed."""
     seconds = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, action in contenders.items():
+    order = list(contenders.items())
+    for turn in range(rounds):
+        # What ran just before matters to a disk, so no contender always follows the same one.
+        for name, action in random.Random(turn).sample(order, len(order)):
             if before:
                 before(name)
             settle_memory(prime_bytes)
@@ -106,11 +108,6 @@ def fsync(path, contents=True):
 def random_tensors(count, nbytes_each, seed=0):
     generator = np.random.default_rng(seed)
     return {f"layer{index}.weight": generator.random(nbytes_each // 4, np.float32) for index in range(count)}
-
-
-def peak_memory():
-    """This process's largest resident size so far, in bytes."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB
 
 
 @contextlib.asynccontextmanager

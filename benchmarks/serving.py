@@ -127,7 +127,7 @@ def streams(arguments):
                 name: lambda move=move, kind=kind: loop.run_until_complete(through(kind, move))
                 for name, move in ways.items()
             }
-            timings = in_turns(contenders, arguments.rounds, check=partial(check_equal, tree))
+            timings = in_turns(contenders, arguments.rounds, check=partial(check_equal, tree), prime_bytes=1024 * MIB)
             for name, timing in timings.items():
                 print(f"{kind}, {arguments.stream_mib} MiB, {name}: {timing.rate(arguments.stream_mib * MIB)}")
             ours = timings["asynctensor"].median

@@ -74,9 +74,6 @@ class Mover:
         self._batches: dict[tuple[Place, Direction], Batch] = {}
         self._afterwards: list[Callable[[], object]] = []  # host work that needs what the batches download
 
-    def flat(self, dst_place: Place, dst: int, src_place: Place, src: int, nbytes: int) -> Steps[None]:
-        return self.flats(dst_place, src_place, ((dst, src, nbytes),))
-
     def flats(self, dst_place: Place, src_place: Place, rows: Sequence[Row]) -> Steps[None]:
         """Copy runs of bytes between two places. Many in one call cost far less than a call each."""
         if is_direct(self._route, dst_place, src_place):
@@ -123,7 +120,7 @@ class Mover:
         """Copy the elements from `start` to `stop`, counted in C order, between regions of one shape."""
         if is_bytewise(dst, src):
             skipped, nbytes = start * src.dtype.itemsize, (stop - start) * src.dtype.itemsize
-            yield from self.flat(dst.place, dst.address + skipped, src.place, src.address + skipped, nbytes)
+            yield from self.flats(dst.place, src.place, [(dst.address + skipped, src.address + skipped, nbytes)])
             return
         cost = scratch_per_element(self._route, dst, src)
         # A backend may need scratch of its own for a strided copy, so no call is larger than a piece.

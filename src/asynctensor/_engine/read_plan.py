@@ -4,6 +4,7 @@ An element that straddles two pieces belongs to the first, which reads a few byt
 """
 
 import bisect
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from operator import itemgetter
@@ -217,17 +218,20 @@ def _scatter(
 ) -> Steps[None]:
     """`base` is the address that the file's first byte would have in the buffer."""
     began = tracing.now()
+    uploads: defaultdict[Place, list[tuple[int, int, int]]] = defaultdict(list)
     for start, end, target, _ in plain:
         address = target.address
         if start < low:
             start, address = low, address + low - start
         nbytes = (end if end < high else high) - start
         if not target.place.is_host:
-            yield from mover.flat(target.place, address, place, base + start, nbytes)
+            uploads[target.place].append((address, base + start, nbytes))
         elif nbytes < KEEP_GIL_BELOW:  # spelled out, as this may run 100,000 times
             MEMORY[address : address + nbytes] = MEMORY[base + start : base + start + nbytes]
         else:
             copy_bytes(address, base + start, nbytes)
+    for device, rows in uploads.items():
+        yield from mover.flats(device, place, rows)
     for target, stored, start, stop in converted:
         in_buffer = stored.viewed(base + stored.address, stored.shape, stored.strides, place)
         yield from mover.elements(target, in_buffer, start, stop)

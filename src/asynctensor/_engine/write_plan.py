@@ -1,6 +1,7 @@
 """The plan for regions to a store: their values back to back, in C order, cut into chunks by file offset."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
@@ -146,6 +147,7 @@ class WritePlan:
             else:
                 place, base, buffer = PINNED, lease.address - first, MEMORY[lease.address : lease.address + nbytes]
             mover = Mover(self._route) if lease is None else Mover(self._route, lease.address + nbytes, scratch)
+            downloads: defaultdict[Place, list[tuple[int, int, int]]] = defaultdict(list)
             for segment in segments:
                 region, dtype, offset, start, end = segment
                 if not segment.is_plain:
@@ -154,9 +156,9 @@ class WritePlan:
                 elif region.place.is_host:
                     copy_bytes(base + offset + start, region.address + start, end - start)
                 else:
-                    yield from mover.flat(
-                        place, base + offset + start, region.place, region.address + start, end - start
-                    )
+                    downloads[region.place].append((base + offset + start, region.address + start, end - start))
+            for device, rows in downloads.items():
+                yield from mover.flats(place, device, rows)
             yield from mover.flush()
             tracing.record("gather", began, track="chunk", bytes=high - low)
             kept, lease = (None, lease) if private else (lease, None)

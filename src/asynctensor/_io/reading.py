@@ -4,9 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from asynctensor._devices.memory import map_pages
 from asynctensor._devices.place import CPU
-from asynctensor._engine.caller import allocate
 from asynctensor._engine.checksums import Digests
+from asynctensor._engine.mover import ALIGNMENT
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.read_plan import Item, items_for, read_regions
 from asynctensor._engine.region import Region, boxes
@@ -14,6 +15,7 @@ from asynctensor._errors import ChecksumError
 from asynctensor._interop.destinations import listed
 from asynctensor._io.catalog import Catalog, OpenFile
 from asynctensor._io.encoded import JoinedPieces
+from asynctensor._runtime.settings import round_up
 from asynctensor._runtime.steps import Steps
 
 _FILES_AT_ONCE = 2  # the next file starts while the last chunks of one are in flight
@@ -42,9 +44,13 @@ def read_elements(route: Route, catalog: Catalog, ranges: Sequence[tuple[int, in
     """Each of `ranges` is a row, and a first and one past a last element in C order. They come as flat host memory."""
     reads = _Reads(route, catalog, verify=True, counted=False)
     results = []
-    for row, start, stop in ranges:
+    sizes = [round_up((stop - start) * catalog.table.dtypes[row].itemsize, ALIGNMENT) for row, start, stop in ranges]
+    # One mapping, which goes back to the system when dropped. Each lane's heap would keep such blocks.
+    address, mapping = map_pages(sum(sizes), internal=False)
+    for (row, start, stop), size in zip(ranges, sizes, strict=True):
         stored = catalog.stored(row)
-        results.append(result := allocate(CPU, (stop - start,), stored.dtype))
+        results.append(result := Region(CPU, address, (stop - start,), None, stored.dtype, mapping))
+        address += size
         whole = result.viewed(result.address - start * stored.dtype.itemsize, stored.shape, None)
         for stored_box, target in boxes(stored, whole, start, stop):
             reads.add(row, stored_box, target)

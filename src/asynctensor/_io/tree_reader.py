@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from asynctensor._devices.place import CPU, Place
@@ -155,7 +157,7 @@ class TreeReader:
     ) -> tuple[list[Framework], list[Region]]:
         table, results = catalog.table, self._results
         origins = table.origins if self._as_saved or self._restoring else None
-        frameworks, regions = [], []
+        chosen = []
         choices: dict[object, tuple[Framework, Place, Any]] = {}
         for row in rows:
             stored = table.dtypes[row]
@@ -167,11 +169,17 @@ class TreeReader:
                 place, dtype = CPU if on_host else self._place, after_cast(stored, self._dtype)
                 saved_as = BY_NAME.get(origin.removesuffix(DEVICE_SUFFIX)) if self._as_saved else None
                 choice = choices[key] = results.choose(place, dtype, saved_as, table.names[row]), place, dtype
-            framework, place, dtype = choice
-            dims = dense_order(catalog.stored(row)) if row in table.details else None
-            frameworks.append(framework)
-            regions.append(results.allocate(framework, place, table.shapes[row], dtype, dims))
-        job.check()
+            chosen.append(choice)
+        frameworks: list[Framework] = []
+        regions: list[Region] = []
+        for (framework, place, dtype), run in groupby(zip(chosen, rows, strict=True), itemgetter(0)):
+            wanted = (
+                (table.shapes[row], dtype, dense_order(catalog.stored(row)) if row in table.details else None)
+                for _, row in run
+            )
+            regions += results.allocate_all(framework, place, wanted)
+            frameworks += [framework] * (len(regions) - len(frameworks))
+            job.check()
         return frameworks, regions
 
 
