@@ -411,7 +411,7 @@ def main():
     parts = {part.__name__: part for part in (streams, s3, swap, stalled)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="default: all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--stream-mib", type=int, default=256)
     parser.add_argument("--object-mib", type=int, default=256)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")

@@ -202,7 +202,7 @@ async def test_a_transport_never_holds_the_callers_memory():
     await at.send(stream := Collector(), array)
     array[:] = 0
     assert b"".join(stream.parts) == expected
-    assert max(map(len, stream.parts)) <= 256 * KIB
+    assert max(map(len, stream.parts)) <= 512 * KIB
 
 
 async def test_a_tensor_changed_in_mid_send_is_not_delivered():

@@ -55,7 +55,7 @@ def leftovers(folder):
 
 def at_every_call(kind, tmp_path, wire, action, expected):
     at.configure(chunk_bytes=512 * KIB)
-    failures = 0
+    failures, threads = 0, threading.active_count()
     for position in count():
         (folder := tmp_path / str(position)).mkdir()
         scenario, tree = kind(str(folder)), scenarios.on_device(1)
@@ -87,7 +87,8 @@ def at_every_call(kind, tmp_path, wire, action, expected):
             break
     gc.collect()
     assert failures > 0
-    assert threading.active_count() < 200
+    # Idle threads linger for a while, so the pools and the device's streams may have grown to their limits.
+    assert threading.active_count() <= threads + 80
 
 
 @pytest.mark.parametrize("kind", [each for each in scenarios.ALL if each is not scenarios.Receive])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from asynctensor._cli import ceilings
-from asynctensor._cli.report import Report, plain, size, table
+from asynctensor._cli.report import Report, size, table
 from asynctensor._copy import tensor_copy
 from asynctensor._devices.place import CPU, Place
 from asynctensor._devices.registry import usable_place
@@ -40,9 +40,7 @@ def run(arguments: argparse.Namespace) -> Report:
         results = _measure(scratch, place, nbytes)
     data = {"path": os.path.abspath(folder), "place": str(place), "nbytes": nbytes, "results": results}
     simulated = " (simulated: these are not a GPU's figures)" if place.kind == "sim" else ""
-    title = (
-        f"{size(nbytes)} on {place}{simulated} and in {plain(os.path.abspath(folder))}; medians of {_ROUNDS}, in GB/s"
-    )
+    title = f"{size(nbytes)} on {place}{simulated} and in {folder!r}; medians of {_ROUNDS}, in GB/s"
     rows = [
         (each["work"], f"{each['gbps']:.2f}", f"{each['ceiling_gbps']:.2f}", f"{each['share']:.0%}", each["ceiling"])
         for each in results

@@ -22,7 +22,7 @@ from asynctensor._stores.sequence import as_bytes
 T = TypeVar("T")
 
 _MOST_PER_TURN = MIB  # copied on the loop before other tasks get a turn
-_SLICE_BYTES = 256 * KIB  # of a copy for a transport: it stays in the cache, and is all that a stalled peer holds
+_SLICE_BYTES = 512 * KIB  # of a copy for a transport: it stays in the cache, and is all that a stalled peer holds
 
 
 class Reader(NamedTuple):
@@ -80,7 +80,7 @@ def writer_for(stream: Any) -> Writer:
                 "the stream", partial(_send_copy, getattr(stream, method)), flush=flush if _is_async(flush) else None
             )
     if hasattr(stream, "drain") and hasattr(stream, "write"):
-        return Writer("the stream", partial(_write_and_drain, stream))
+        return Writer("the stream", partial(_write_and_drain, stream), _SLICE_BYTES // 2)  # asyncio copies it again
     if hasattr(stream, "write"):
         file_object.check_binary(stream, "write")
         return _file_writer(stream, file_object.name_of(stream))
