@@ -9,7 +9,7 @@ from asynctensor._devices.backend import Backend, Direction
 from asynctensor._devices.memory import address_of, copy_bytes
 from asynctensor._devices.pinned import PinnedMemory
 
-_ALIGNMENT = 64  # a cache line, and what JAX needs to share memory
+HOST_ALIGNMENT = 64  # a cache line, and what JAX needs to share memory
 
 
 class HostBackend(Backend):
@@ -19,9 +19,9 @@ class HostBackend(Backend):
         return 1
 
     def allocate(self, device: int, nbytes: int, stream: Any) -> tuple[int, object]:
-        owner = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        owner = np.empty(nbytes + HOST_ALIGNMENT, np.uint8)
         address = address_of(owner)
-        return address + -address % _ALIGNMENT, owner
+        return address + -address % HOST_ALIGNMENT, owner
 
     def create_stream(self, device: int) -> None:
         return None

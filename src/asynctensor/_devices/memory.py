@@ -67,6 +67,12 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
         _madvise(start, (address + nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
+def advise_small_pages(address: int, nbytes: int) -> None:
+    """For whole pages of which few will be touched, where a huge page would commit them all."""
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        _madvise(address, nbytes, mmap.MADV_NOHUGEPAGE)
+
+
 def populate(address: int, nbytes: int) -> bool:
     """Commit pages without changing a byte of them, if the system can."""
     return sys.platform == "linux" and not _madvise_without_gil(address, nbytes, _MADV_POPULATE_WRITE)

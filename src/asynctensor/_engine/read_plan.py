@@ -15,6 +15,7 @@ from asynctensor._devices.memory import KEEP_GIL_BELOW, MEMORY, address_of, copy
 from asynctensor._devices.place import CPU, PINNED, Place
 from asynctensor._devices.staging import Lease, staging
 from asynctensor._engine.checksums import BlockHasher, Digests
+from asynctensor._engine.landing import Item, Landing
 from asynctensor._engine.mover import Mover, scratch_for
 from asynctensor._engine.pipeline import MOST_VIEWS, Route
 from asynctensor._engine.region import Region, is_bytewise
@@ -26,8 +27,6 @@ from asynctensor._runtime.steps import Steps
 from asynctensor._stores.base import Source
 from asynctensor._stores.sequence import SequentialSource
 
-# Where a tensor starts and ends in the file, its target, and how it is stored unless that is byte for byte.
-Item = tuple[int, int, Region, Region | None]
 # The elements of a converted item that start in one piece.
 _Elements = tuple[Region, Region, int, int]
 
@@ -176,20 +175,22 @@ class _Plan:
                 lease = yield from route.lease(nbytes + scratch, self._devices)
                 place, address, buffer = PINNED, lease.address, MEMORY[lease.address : lease.address + nbytes]
             began = tracing.now()
+            landing = Landing(address - first, low, high, plain, in_place=direct and not converted)
             if direct:
-                source.read_direct(first, buffer, ranges[0][1] - first)
+                source.read_direct(first, landing.views(first, first + nbytes), ranges[0][1] - first)
+                landing.copy_edges()
             else:
                 for start, end in ranges:
                     yield from source.read_into(start, [buffer[start - first : end - first]], route.halt)
-            self._note_read(began, sum(end - start for start, end in ranges), "direct" if direct else "buffered")
+            self._note_read(began, sum(end - start for start, end in ranges), landing.way if direct else "buffered")
             if hasher is not None:
-                hasher.update([buffer[low - first : high - first]])
+                hasher.update(landing.views(low, high))
             if lease is None and scratch:  # only now, when the peer has been heard
                 lease = yield from route.lease(scratch, self._devices)
             mover = (
                 Mover(route, lease.address + lease.nbytes - round_up(scratch, PAGE), scratch) if lease else Mover(route)
             )
-            yield from _scatter(mover, place, address - first, low, high, plain, converted)
+            yield from _scatter(mover, place, address - first, low, high, landing.buffered, converted)
         finally:
             if lease is not None:
                 staging.give_back(lease)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from asynctensor._devices.place import Place
+from asynctensor._devices.place import CPU, Place
 from asynctensor._engine.region import Region, Shape
 from asynctensor.layout._dtypes import DType
 from asynctensor.layout._lod import Lod
@@ -48,6 +48,10 @@ class Framework(ABC):
     def allocate_all(self, place: Place, wanted: Iterable[Wanted], stream: Any) -> list[Region]:
         """For frameworks that switch the device and the stream to allocate, and need do that only once."""
         return [self.allocate(place, shape, dtype, order, stream) for shape, dtype, order in wanted]
+
+    def allocate_for_read(self, offset: int, shape: Shape, dtype: DType) -> Region:
+        """A large host array in C order, for the bytes at `offset` in a file."""
+        return self.allocate(CPU, shape, dtype, None, None)
 
     def finish(self, region: Region, lod: Lod | None) -> Any:
         """The array to give the caller, for a region from `allocate`."""

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from asynctensor._devices.cuda import device_array, on_device
+from asynctensor._devices.host import HOST_ALIGNMENT
 from asynctensor._devices.place import CPU, Place
 from asynctensor._devices.registry import gpu_place
 from asynctensor._engine.caller import allocate
+from asynctensor._engine.landing import allocate_for
 from asynctensor._engine.region import Region, Shape, region_of_array
 from asynctensor._interop.framework import Framework
 from asynctensor._tensor.dlpack_import import TYPE_NAMES, open_capsule, region_of_producer
@@ -51,6 +53,9 @@ class JaxArrays(Framework):
 
     def allocate(self, place: Place, shape: Shape, dtype: DType, order: Shape | None, stream: Any) -> Region:
         return allocate(place, shape, dtype, None, stream)  # JAX takes only C order
+
+    def allocate_for_read(self, offset: int, shape: Shape, dtype: DType) -> Region:
+        return allocate_for(offset, shape, dtype, HOST_ALIGNMENT)
 
     def finish(self, region: Region, lod: Lod | None) -> Any:
         import jax

@@ -7,9 +7,12 @@ import numpy as np
 from asynctensor._devices.memory import address_of
 from asynctensor._devices.place import CPU, Place
 from asynctensor._engine.caller import allocate
+from asynctensor._engine.landing import allocate_for
 from asynctensor._engine.region import Region, Shape, region_of_array
 from asynctensor._interop.framework import Framework
 from asynctensor.layout._dtypes import DType
+
+_ALIGNMENT = 16  # what NumPy gives its own arrays
 
 
 class NumpyArrays(Framework):
@@ -38,3 +41,9 @@ class NumpyArrays(Framework):
         pattern = np.empty([min(shape[dim], 2) for dim in order], np.uint8).transpose(np.argsort(order))
         array = np.empty_like(pattern, dtype.numpy, shape=shape)
         return Region(CPU, address_of(array), shape, array.strides, dtype, array)
+
+    def allocate_for_read(self, offset: int, shape: Shape, dtype: DType) -> Region:
+        region = allocate_for(offset, shape, dtype, _ALIGNMENT)
+        block: Any = region.owner
+        region.owner = np.ndarray(shape, dtype.numpy, block, region.address - address_of(block))
+        return region

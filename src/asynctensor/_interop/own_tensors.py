@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from asynctensor._devices.host import HOST_ALIGNMENT
 from asynctensor._devices.place import Place
 from asynctensor._engine.caller import allocate
+from asynctensor._engine.landing import allocate_for
 from asynctensor._engine.region import Region, Shape
 from asynctensor._interop.framework import Framework
 from asynctensor._tensor.tensor import Tensor
@@ -25,6 +27,9 @@ class OwnTensors(Framework):
 
     def allocate(self, place: Place, shape: Shape, dtype: DType, order: Shape | None, stream: Any) -> Region:
         return allocate(place, shape, dtype, order, stream)
+
+    def allocate_for_read(self, offset: int, shape: Shape, dtype: DType) -> Region:
+        return allocate_for(offset, shape, dtype, HOST_ALIGNMENT)
 
     def finish(self, region: Region, lod: Lod | None) -> Tensor:
         return Tensor._from_region(region, lod)

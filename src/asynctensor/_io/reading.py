@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from asynctensor._devices.memory import map_pages
 from asynctensor._devices.place import CPU
 from asynctensor._engine.checksums import Digests
+from asynctensor._engine.landing import Item
 from asynctensor._engine.mover import ALIGNMENT
 from asynctensor._engine.pipeline import Route
-from asynctensor._engine.read_plan import Item, items_for, read_regions
+from asynctensor._engine.read_plan import items_for, read_regions
 from asynctensor._engine.region import Region, boxes
 from asynctensor._errors import ChecksumError
 from asynctensor._interop.destinations import listed

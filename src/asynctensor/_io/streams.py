@@ -13,6 +13,7 @@ from asynctensor._engine.pipeline import MOST_VIEWS, Route
 from asynctensor._engine.region import Region
 from asynctensor._errors import LimitError, MismatchError
 from asynctensor._formats import safetensors
+from asynctensor._formats.safetensors_writer import BLOCK_BYTES
 from asynctensor._formats.table import MAX_HEADER_BYTES, Table, checked_nbytes
 from asynctensor._interop.frameworks import is_array
 from asynctensor._io.catalog import Catalog, OpenFile
@@ -24,7 +25,7 @@ from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import KIB, MIB
 from asynctensor._runtime.steps import Steps
-from asynctensor._stores.byte_stream import IN_PLACE_PIECE_BYTES, StreamSink, StreamSource
+from asynctensor._stores.byte_stream import StreamSink, StreamSource
 from asynctensor._stores.file_object import key_of
 from asynctensor._trees.walk import Slot
 from asynctensor.layout._dims import checked_shape
@@ -32,6 +33,7 @@ from asynctensor.layout._dims import checked_shape
 DEFAULT_MAX_BYTES = 1 << 30
 _HEADER_ALLOWANCE = MIB  # beyond `max_bytes`, which counts the tensors
 _MESSAGE_ALIGNMENT = 64
+_LARGEST_PIECE_BYTES = 128 * MIB
 
 
 class OverMaxBytes(LimitError):
@@ -89,9 +91,8 @@ def start_sending(
             rows, tree = range(len(payload.entries)), payload.description()
             image = safetensors_image(payload, rows, {}, checksum=checksum, tree=tree, alignment=_MESSAGE_ALIGNMENT)
         sink.size = image.nbytes
-        casts = any(region.dtype is not dtype for region, dtype in zip(image.regions, image.dtypes, strict=True))
-        if not casts and _goes_in_place(image.regions, list(accumulate(region.nbytes for region in image.regions))):
-            sink.piece_bytes = IN_PLACE_PIECE_BYTES
+        if all(region.dtype is dtype for region, dtype in zip(image.regions, image.dtypes, strict=True)):
+            _enlarge_pieces(sink, image.regions, list(accumulate(region.nbytes for region in image.regions)))
         yield from write_image(Route(job, payload.marks), image, sink, gathered)
 
     with Job[None](f"the send to {sink.name}") as job:
@@ -106,12 +107,15 @@ def _check_unchanged(released: Future[None], payload: CapturedPayload) -> None:
         payload.captured.check_versions()
 
 
-def _goes_in_place(regions: Iterable[Region], offsets: Sequence[int]) -> bool:
-    """Whether every large piece would move without a buffer. `offsets` are those of the tensors, in order."""
-    most = MOST_VIEWS - 2  # the header, and a tensor cut by the piece's end
-    return all(region.place.is_host and region.strides is None and not region.flags for region in regions) and all(
-        last - first >= IN_PLACE_PIECE_BYTES for first, last in zip(offsets, offsets[most:], strict=False)
-    )
+def _enlarge_pieces(end: StreamSink | StreamSource, regions: Iterable[Region], offsets: Sequence[int]) -> None:
+    """Each piece costs the loop a round trip to a lane, so make them as large as can be without needing a buffer.
+
+    `offsets` are those of the tensors, in order.
+    """
+    if all(region.place.is_host and region.strides is None and not region.flags for region in regions):
+        most = MOST_VIEWS - 2  # the header, and a tensor cut by the piece's end
+        spans = (last - first for first, last in zip(offsets, offsets[most:], strict=False))
+        end.piece_bytes = max(end.piece_bytes, min([_LARGEST_PIECE_BYTES, *spans]) // BLOCK_BYTES * BLOCK_BYTES)
 
 
 async def tensor_from_stream(
@@ -183,7 +187,7 @@ class Message:
         self.source, self._limit = StreamSource(stream), _Limit(max_bytes)
         self._reader = TreeReader(place, framework=framework, out=out, cast=cast)
         self._targets = self._reader.out.regions if self._reader.out else []
-        on_host = out is not None or Place(place).is_host  # `_goes_in_place` looks at `out`
+        on_host = out is not None or Place(place).is_host  # `_enlarge_pieces` looks at `out`
         self._may_go_in_place = on_host and not cast and not self.source.keeps_buffers
         if max_bytes is None and out is not None:
             self._limit.fit_to(sum(each.size * (8 if cast else each.dtype.itemsize) for each in self._targets))
@@ -210,8 +214,8 @@ class Message:
         table, source.size = safetensors.parse_header(header, source.name)
         self._limit.check_whole(source)
         self._limit.check_data(source.size - safetensors.PREFIX_BYTES - len(header), source.name)
-        if self._may_go_in_place and _goes_in_place(self._targets, sorted(table.offsets)):
-            source.piece_bytes = IN_PLACE_PIECE_BYTES
+        if self._may_go_in_place:
+            _enlarge_pieces(source, self._targets, sorted(table.offsets))
         return (yield from self._reader.read(job, Catalog.of_file(OpenFile(source, table))))
 
 

@@ -11,8 +11,9 @@ from asynctensor._devices.place import CPU, Place
 from asynctensor._devices.registry import usable_place
 from asynctensor._engine import order
 from asynctensor._engine.caller import CallerStreams, track
+from asynctensor._engine.landing import LARGE_BYTES
 from asynctensor._engine.pipeline import Route
-from asynctensor._engine.region import Region, dense_order
+from asynctensor._engine.region import Region, Shape, dense_order
 from asynctensor._errors import FormatError
 from asynctensor._interop.destinations import Destinations
 from asynctensor._interop.framework import Framework
@@ -26,6 +27,7 @@ from asynctensor._runtime.steps import Steps, call
 from asynctensor._runtime.threads import unbounded
 from asynctensor._trees.objects import revivers
 from asynctensor._trees.walk import ABSENT, Branch, Slot, nodes, unflatten
+from asynctensor.layout._dtypes import DType
 
 DEVICE_SUFFIX = ":device"  # on an origin, for an array that was saved from a device
 
@@ -173,14 +175,26 @@ class TreeReader:
         frameworks: list[Framework] = []
         regions: list[Region] = []
         for (framework, place, dtype), run in groupby(zip(chosen, rows, strict=True), itemgetter(0)):
-            wanted = (
+            wanted = [
                 (table.shapes[row], dtype, dense_order(catalog.stored(row)) if row in table.details else None)
                 for _, row in run
-            )
-            regions += results.allocate_all(framework, place, wanted)
+            ]
+            if place is CPU and any(_is_large(*each) for each in set(wanted)):
+                regions += [
+                    framework.allocate_for_read(table.offsets[row], *each[:2])
+                    if _is_large(*each)
+                    else results.allocate(framework, place, *each)
+                    for row, each in zip(rows[len(regions) : len(regions) + len(wanted)], wanted, strict=True)
+                ]
+            else:
+                regions += results.allocate_all(framework, place, wanted)
             frameworks += [framework] * (len(regions) - len(frameworks))
             job.check()
         return frameworks, regions
+
+
+def _is_large(shape: Shape, dtype: DType, order: Shape | None) -> bool:
+    return order is None and math.prod(shape) * dtype.itemsize >= LARGE_BYTES
 
 
 def _revive(stored_type: str, place: Place, restoring: bool, keys: Sequence[Any], values: list[Any]) -> Any:

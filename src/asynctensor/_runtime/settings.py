@@ -68,8 +68,8 @@ def _default(name: str) -> Any:
     text = os.environ.get(variable, "").strip()
     if text:
         return _checked(name, int(text) if text.isdecimal() else text, variable)
-    # Lanes that wait for a disk keep its queue full, so even two cores have a use for four.
-    lanes = min(16, max(4, usable_cpus()))
+    # Lanes that wait for a disk keep its queue full, so even two cores have a use for eight.
+    lanes = min(16, max(8, usable_cpus()))
     return {"staging_bytes": 256 * MIB, "direct_io": "auto", "chunk_bytes": 8 * MIB, "lanes": lanes}[name]
 
 

@@ -41,8 +41,8 @@ class Source(Endpoint, ABC):
     def prefers_direct(self, offset: int, nbytes: int) -> bool:
         return False
 
-    def read_direct(self, offset: int, view: memoryview, needed: int) -> None:
-        """Read at least `needed` bytes around the page cache. `offset` and `view` are whole pages."""
+    def read_direct(self, offset: int, views: Sequence[memoryview], needed: int) -> None:
+        """Read at least `needed` bytes around the page cache. `offset` and `views` are whole pages."""
         raise NotImplementedError
 
     def check_unchanged(self) -> None:

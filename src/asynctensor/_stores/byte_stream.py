@@ -22,7 +22,6 @@ from asynctensor._stores.sequence import Request, Sequencer, SequentialSink, Seq
 T = TypeVar("T")
 
 _PRIVATE_PIECE_BYTES = MIB  # where a piece may need a buffer, which a stalled peer would hold
-IN_PLACE_PIECE_BYTES = 16 * MIB  # where none does: each piece costs the loop a round trip to a lane
 _GROWTH_BYTES = 64 * KIB
 _JOINED_BYTES = 128 * KIB
 _LONGEST_TURN_NS = 2_000_000
@@ -45,7 +44,7 @@ class _Turn:
 class StreamSource(SequentialSource):
     """Offsets count from the start of the message."""
 
-    piece_bytes = 4 * MIB  # a buffer is committed only as it fills, so a stalled peer holds one at most
+    piece_bytes: int = 4 * MIB  # a buffer is committed only as it fills, so a stalled peer holds one at most
 
     def __init__(self, stream: Any) -> None:
         self._reader = wires.reader_for(stream)
@@ -142,7 +141,7 @@ def _line_of(stream_id: int) -> Iterator[_Line]:
 
 class StreamSink(SequentialSink):
     keeps_buffers = False  # its writer copies what a transport might keep
-    piece_bytes = _PRIVATE_PIECE_BYTES
+    piece_bytes: int = _PRIVATE_PIECE_BYTES
     size: int  # of the whole message
 
     def __init__(self, stream: Any) -> None:

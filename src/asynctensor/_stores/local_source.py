@@ -36,36 +36,35 @@ class LocalSource(Source):
 
     def read(self, offset: int, nbytes: int) -> bytes:
         data = bytearray(nbytes)
-        self._read(offset, [memoryview(data)])
+        self._read(offset, [memoryview(data)], nbytes)
         return bytes(data)
 
     def read_into(self, offset: int, views: Sequence[memoryview], halt: Future[None]) -> Steps[None]:
-        self._read(offset, views)
+        self._read(offset, views, sum(map(len, views)))
         yield from ()
 
-    def _read(self, offset: int, views: Sequence[memoryview]) -> None:
+    def _read(self, offset: int, views: Sequence[memoryview], needed: int) -> None:
         with self._opened() as descriptor:
-            count, wanted = syscalls.read_fully(descriptor, views, offset), sum(map(len, views))
-            if count < wanted:
-                raise self.cut_short(min(offset + count, os.fstat(descriptor).st_size), offset + wanted)
+            if (count := syscalls.read_fully(descriptor, views, offset)) < needed:
+                raise self.cut_short(min(offset + count, os.fstat(descriptor).st_size), offset + needed)
 
     def prefers_direct(self, offset: int, nbytes: int) -> bool:
         if not self.direct or nbytes < self._smallest_direct:
             return False
         return not self._cached[(offset + nbytes // 2) * len(self._cached) // (self.size + 1)]
 
-    def read_direct(self, offset: int, view: memoryview, needed: int) -> None:
+    def read_direct(self, offset: int, views: Sequence[memoryview], needed: int) -> None:
         count = 0
         try:
             if self._direct is not None:
                 with syscalls.naming(self.name):
-                    count = os.preadv(self._direct, [view], offset)
+                    count = os.preadv(self._direct, views, offset)
         except OSError as error:
-            if error.errno != errno.EINVAL:
+            if error.errno not in (errno.EINVAL, errno.EFAULT):  # the latter for memory that a disk cannot reach
                 raise
             self.direct = False
         if count < needed:  # refused or short, and the rest is no longer aligned
-            self._read(offset + count, [view[count:needed]])
+            self._read(offset, views, needed)
 
     def check_unchanged(self) -> None:
         with self._opened() as descriptor:

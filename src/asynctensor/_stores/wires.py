@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _MOST_PER_TURN = MIB  # copied on the loop before other tasks get a turn
 _SLICE_BYTES = 512 * KIB  # of a copy for a transport: it stays in the cache, and is all that a stalled peer holds
+_ASYNCIO_READ_BYTES = 256 * KIB  # what its transports receive at once
 
 
 class Reader(NamedTuple):
@@ -52,7 +53,7 @@ def reader_for(stream: Any) -> Reader:
     if isinstance(stream, ByteReceiveStream):
         return Reader("the stream", _filling(stream.receive))
     if asyncio is not None and isinstance(stream, asyncio.StreamReader):
-        return Reader("the stream", _filling(stream.read))
+        return Reader("the stream", _filling(partial(_read_exactly, stream)))
     if hasattr(stream, "receive_some"):
         return Reader("the stream", _filling(stream.receive_some))
     if _is_async(getattr(stream, "read", None)):
@@ -145,6 +146,17 @@ def _filling(receive: Callable[[int], Awaitable[Any]]) -> Callable[[memoryview],
         return len(data)
 
     return read_some
+
+
+async def _read_exactly(reader: Any, most: int) -> Any:
+    """With `read`, asyncio empties its buffer each time and allocates the next just behind the bytes received.
+
+    They are then 16 bytes apart within their pages, which makes the copy ten times slower on AMD's Zen.
+    """
+    try:
+        return await reader.readexactly(min(most, _ASYNCIO_READ_BYTES))
+    except sys.modules["asyncio"].IncompleteReadError as ended:
+        return ended.partial
 
 
 def _stream_socket(sock: socket.socket) -> socket.socket:
