@@ -27,6 +27,10 @@ class LimitError(FormatError):
     """A header, rank, nesting depth or message is larger than its limit."""
 
 
+class NewerFormat(FormatError):
+    """The bytes are sound, but a newer release wrote them. Not public: callers catch ``FormatError``."""
+
+
 class MismatchError(AsyncTensorError, ValueError):
     """The source does not fit ``out``, or lacks a name that was asked for.
 
