@@ -1,5 +1,6 @@
 """Every kind of stream, on every loop."""
 
+import gzip
 import io
 import socket
 import time
@@ -126,3 +127,22 @@ async def test_a_peer_that_hangs_up_fails_the_send():
         reader.close()
         with pytest.raises(ConnectionError):
             await at.send(writer, ENDLESS)
+
+
+async def test_a_compressed_file_is_read_once_for_all_its_messages():
+    class Counting(io.BytesIO):
+        count = 0
+
+        def read(self, most=-1):
+            self.count += len(data := super().read(most))
+            return data
+
+    stored = Counting()
+    with gzip.open(stored, "wb") as file:
+        for seed in range(8):
+            await at.send(file, noise(50_000, seed))
+    stored.seek(0)
+    with gzip.open(stored) as file:
+        for seed in range(8):
+            assert_same(await at.receive(file), noise(50_000, seed))
+    assert stored.count == len(stored.getvalue())

@@ -10,9 +10,10 @@ from asynctensor._formats.limits import pickle_limit, quoted
 from asynctensor._formats.pickle_numpy import NUMPY_GLOBALS, NumpyArray
 from asynctensor._formats.pickle_python import PYTHON_GLOBALS, Args
 from asynctensor._formats.pickle_tree import Leaf, Location, Source, build_table
-from asynctensor._formats.table import MAX_RANK, ByteRanges, Detail, Piece, Table, checked_nbytes
+from asynctensor._formats.table import ByteRanges, Detail, Piece, Table, checked_nbytes
 from asynctensor._formats.unpickler import Global, Unpickler
 from asynctensor.layout._dtypes import DTYPES
+from asynctensor.layout._layout import MAX_RANK
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"

@@ -8,9 +8,9 @@ import struct
 
 from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats.paddle_proto import new_message, parse_message
-from asynctensor._formats.table import Lod, checked_nbytes
+from asynctensor._formats.table import checked_nbytes
 from asynctensor.layout._dtypes import DTYPES, DType
-from asynctensor.layout._lod import checked_lod
+from asynctensor.layout._lod import Lod, checked_lod
 
 PREFIX_BYTES = 8
 MAX_DESCRIPTOR_BYTES = 4096  # 64 dims take about 700

@@ -11,13 +11,23 @@ from typing import Any
 from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats import seal
 from asynctensor._formats.safetensors_types import DTYPE_OF_CODE, PACKED_BITS
-from asynctensor._formats.table import MAX_HEADER_BYTES, ByteRanges, Checksums, Detail, Shard, Table, checked_nbytes
+from asynctensor._formats.table import (
+    DIGEST_BYTES,
+    MAX_HEADER_BYTES,
+    ByteRanges,
+    Checksums,
+    Detail,
+    Shard,
+    Table,
+    checked_nbytes,
+)
 from asynctensor._trees.describe import skeleton_of
 from asynctensor.layout._dtypes import UINT8
 from asynctensor.layout._lod import checked_lod
 
 PREFIX_BYTES = 8
 METADATA_KEY = "__metadata__"
+OWN_KEYS = "asynctensor."  # how our keys in the metadata begin
 _SMALLEST_BLOCK = 4096
 
 
@@ -53,7 +63,7 @@ def parse_header(header: bytes, what: str, size: int | None = None) -> tuple[Tab
     begins, ends = _fill_columns(table, list(entries.values()), what)
     end = start + _check_coverage(table.names, begins, ends, what, start, size)
     table.offsets = [start + begin for begin in begins]
-    table.metadata = {key: value for key, value in metadata.items() if not key.startswith("asynctensor.")}
+    table.metadata = {key: value for key, value in metadata.items() if not key.startswith(OWN_KEYS)}
     if sealed:
         _add_own_content(table, metadata.get(seal.CONTENT_KEY, ""), what, (start, end))
     elif seal.CONTENT_KEY in metadata:
@@ -178,7 +188,7 @@ def _add_sealed_content(table: Table, content: dict[str, Any], start: int, end: 
         block_bytes, digests = content["block_bytes"], bytes.fromhex(content["blocks"])
         if type(block_bytes) is not int or block_bytes < _SMALLEST_BLOCK:
             raise ValueError("block_bytes")
-        if len(digests) != 8 * -(-(end - start) // block_bytes):
+        if len(digests) != DIGEST_BYTES * -(-(end - start) // block_bytes):
             raise ValueError("blocks")
         table.checksums = Checksums(start, block_bytes, digests)
     if "shard" in content:

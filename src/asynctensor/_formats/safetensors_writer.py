@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats import seal
-from asynctensor._formats.safetensors import METADATA_KEY, PREFIX_BYTES
+from asynctensor._formats.safetensors import METADATA_KEY, OWN_KEYS, PREFIX_BYTES
 from asynctensor._formats.safetensors_types import CODE_OF_DTYPE
-from asynctensor._formats.table import MAX_HEADER_BYTES, Lod, Shard
+from asynctensor._formats.table import DIGEST_BYTES, MAX_HEADER_BYTES, Shard
 from asynctensor.layout._dtypes import DType
+from asynctensor.layout._lod import Lod
 
 BLOCK_BYTES = 4 << 20
 _MOST_BLOCKS = 1 << 20  # blocks grow beyond 4 TiB, to keep the header small
-_DIGEST_BYTES = 8
 _BLOCKS_FIELD = '\\"blocks\\":\\"'  # as it appears inside the header's JSON string
 
 
@@ -32,7 +32,10 @@ class Entry(NamedTuple):
 def check_entry(name: str, dtype: DType) -> None:
     if dtype not in CODE_OF_DTYPE:
         tensor = repr(name) if name else "the array"
-        raise FormatError(f"safetensors has no type for the {dtype.name} of {tensor}; cast it, or save it as .npy")
+        advice = (
+            "cast it, or save it as .npy" if dtype.in_numpy or dtype.kind == "V" else "cast it, or view it as integers"
+        )
+        raise FormatError(f"safetensors has no type for the {dtype.name} of {tensor}; {advice}")
     if name == METADATA_KEY:
         raise FormatError(f"safetensors keeps the name {METADATA_KEY!r} for itself; rename that tensor")
     _check_text(name, "the name")
@@ -46,7 +49,7 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata must map strings to strings, but has {key!r:.60}: {value!r:.60}")
         _check_text(key + value, "the metadata")
-    return {key: value for key, value in (metadata or {}).items() if not key.startswith("asynctensor.")}
+    return {key: value for key, value in (metadata or {}).items() if not key.startswith(OWN_KEYS)}
 
 
 def _check_text(text: str, role: str) -> None:
@@ -99,7 +102,7 @@ class Header:
         text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False) + rows + "}"
         cut = text.index(_BLOCKS_FIELD) + len(_BLOCKS_FIELD) if checksum else 0
         self._before, self._after = seal.OPENING + text[:cut].encode(), text[cut:].encode()
-        self._digest_bytes = -(-self.data_bytes // self.block_bytes) * _DIGEST_BYTES if checksum else 0
+        self._digest_bytes = -(-self.data_bytes // self.block_bytes) * DIGEST_BYTES if checksum else 0
         needed = PREFIX_BYTES + len(self._before) + 2 * self._digest_bytes + len(self._after) + seal.LEAST_PADDING
         self.nbytes = -(-max(needed, least_bytes) // alignment) * alignment
         if self.nbytes - PREFIX_BYTES > MAX_HEADER_BYTES:

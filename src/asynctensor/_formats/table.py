@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Protocol
 
 from asynctensor._errors import FormatError, LimitError
 from asynctensor.layout._dtypes import DType
+from asynctensor.layout._layout import MAX_RANK
+from asynctensor.layout._lod import Lod
 
 MAX_HEADER_BYTES = 100_000_000
-MAX_RANK = 64
+DIGEST_BYTES = 8  # of each block's checksum
+DEVICE_SUFFIX = ":device"  # on an origin, for an array that was saved from a device
 _MAX_BYTES = 2**63 - 1
-
-Lod = tuple[tuple[int, ...], ...]
 
 
 class ByteRanges(Protocol):
@@ -45,7 +46,7 @@ class Piece(NamedTuple):
 class Detail:
     """How a tensor differs from one run of little-endian values in C order."""
 
-    strides: tuple[int, ...] | None = None  # in elements, none negative
+    strides: tuple[int, ...] | None = None  # in elements; negative only for a part that an index chose
     swapped: bool = False  # big-endian
     conj: bool = False
     neg: bool = False

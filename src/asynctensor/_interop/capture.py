@@ -56,10 +56,6 @@ class Captured:
     def note_versions(self) -> None:
         self._versions = [framework.version(leaf) for framework, leaf in zip(self.frameworks, self.leaves, strict=True)]
 
-    @property
-    def has_versions(self) -> bool:
-        return any(version is not None for version in self._versions)
-
     def check_versions(self) -> None:
         for name, framework, leaf, version in zip(
             self.names, self.frameworks, self.leaves, self._versions, strict=True

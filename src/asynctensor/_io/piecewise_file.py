@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from asynctensor._engine.checksums import Digests
+from asynctensor._engine.checksums import DIGEST_BYTES, Digests
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.read_plan import hash_data
 from asynctensor._formats.safetensors_writer import BLOCK_BYTES, Entry, Header, widest_first
@@ -66,7 +66,8 @@ class PiecewiseFile:
         if full:  # they are neighbours, since only the first and the last block of a piece can be partial
             low = self._start + full[0] * BLOCK_BYTES
             values = yield from self._hash(route, low, low + len(full) * BLOCK_BYTES, BLOCK_BYTES)
-            self._digests.update({block: values[8 * at : 8 * at + 8] for at, block in enumerate(full)})
+            for at, block in enumerate(full):
+                self._digests[block] = values[at * DIGEST_BYTES : (at + 1) * DIGEST_BYTES]
 
     def _hash(self, route: Route, start: int, end: int, block_bytes: int) -> Steps[bytes]:
         assert self._source is not None

@@ -26,6 +26,8 @@ class Selection:
         self._rename = rename
         self._exact: set[str] = set()
         self._patterns: dict[str, re.Pattern[str]] = {}
+        self._left_out: set[str | None] = set()  # by their new names
+        self._chose_by_old_name = False
 
     def __bool__(self) -> bool:
         return self._keys is not None or self._rename is not None
@@ -35,7 +37,7 @@ class Selection:
         renamed = [(name, self._renamed(name), row) for row, name in enumerate(names)]
         values: dict[str, Any] = {}
         if self._keys is not None:
-            plain = {name: node for name, node in nodes(skeleton) if type(node) not in (Branch, Slot)}
+            plain = {name: node for name, node in nodes(skeleton) if name and type(node) not in (Branch, Slot)}
             known = {each for old, new, _ in renamed for each in (old, new) if each is not None}
             values = {key: plain[key] for key in self._keys if key in plain and key not in known}  # a tensor goes first
             self._exact = {key for key in self._keys if key in known}
@@ -48,11 +50,25 @@ class Selection:
                 )
         chosen: dict[str, int] = {}
         for old, new, row in renamed:
-            if new is not None and (self.wants(new) or self.wants(old)) and chosen.setdefault(new, row) != row:
+            if new is None or not ((by_new_name := self._wants(new)) or self._wants(old)):
+                self._left_out.add(new)
+            elif chosen.setdefault(new, row) != row:
                 raise MismatchError(f"rename gives {new!r} for both {names[chosen[new]]!r} and {old!r} of {what}")
+            elif not by_new_name:
+                self._chose_by_old_name = True
         return chosen, values
 
-    def wants(self, name: str) -> bool:
+    def to_be_filled(self, chosen: Iterable[str], out_names: Iterable[str]) -> Callable[[str], bool]:
+        """Which names of `out` must have a source.
+
+        Keys limit `out` only where they are spelled as its names are. Otherwise they would excuse all of it, so
+        then only the names of tensors that were left out are excused.
+        """
+        if self._keys is None or not (self._chose_by_old_name or set(chosen).isdisjoint(out_names)):
+            return self._wants
+        return lambda name: name not in self._left_out
+
+    def _wants(self, name: str) -> bool:
         return self._keys is None or name in self._exact or any(each.match(name) for each in self._patterns.values())
 
     def _renamed(self, name: str) -> str | None:

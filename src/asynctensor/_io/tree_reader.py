@@ -14,7 +14,8 @@ from asynctensor._engine.caller import CallerStreams, track
 from asynctensor._engine.landing import LARGE_BYTES
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.region import Region, Shape, dense_order
-from asynctensor._errors import FormatError
+from asynctensor._errors import NewerFormat
+from asynctensor._formats.table import DEVICE_SUFFIX as DEVICE_SUFFIX
 from asynctensor._interop.destinations import Destinations
 from asynctensor._interop.framework import Framework
 from asynctensor._interop.frameworks import BY_NAME, NUMPY
@@ -28,8 +29,6 @@ from asynctensor._runtime.threads import unbounded
 from asynctensor._trees.objects import revivers
 from asynctensor._trees.walk import ABSENT, Branch, Slot, nodes, unflatten
 from asynctensor.layout._dtypes import DType
-
-DEVICE_SUFFIX = ":device"  # on an origin, for an array that was saved from a device
 
 
 class TreeReader:
@@ -65,11 +64,10 @@ class TreeReader:
         if allocates:
             self._results.follow_any(self._place)
 
-    def enlist(self, job: Job[Any], path: str | None = None, *, exclusive: bool = False, tracked: bool = True) -> None:
-        """Fix the job's place among other transfers, before it starts. Contexts wait only for a `tracked` job."""
+    def enlist(self, job: Job[Any], path: str | None = None, *, exclusive: bool = False) -> None:
+        """Fix the job's place among other transfers, before it starts."""
         places = [self._place, *(self.out.places if self.out else ())]
-        if tracked:
-            track(job, [place for place in places if not place.is_host] or [self._place])
+        track(job, [place for place in places if not place.is_host] or [self._place])
         order.claim(job, writes=self.out.regions if self.out else (), path=path, writes_path=exclusive)
 
     def read(self, job: Job[Any], catalog: Catalog) -> Steps[Any]:
@@ -111,7 +109,7 @@ class TreeReader:
                 return {
                     name: values[row] for name, row in zip(names, rows, strict=True) if values[row] is not ABSENT
                 } | plain_values
-            return unflatten(skeleton, values)
+            return None if (tree := unflatten(skeleton, values)) is ABSENT else tree
 
         may_block = has_objects or any(framework.finishes_late for framework in set(frameworks))
         return (yield from call(unbounded, build)) if may_block else build()
@@ -121,7 +119,7 @@ class TreeReader:
         objects = [node for _, node in nodes(skeleton) if type(node) is Branch and node.kind == "object"]
         for node in objects:
             if type(node.metadata) is not str or node.metadata not in revivers:
-                raise FormatError(f"{what} holds an object of type {node.metadata!r:.80}; upgrade asynctensor")
+                raise NewerFormat(f"{what} holds an object of type {node.metadata!r:.80}; upgrade asynctensor")
             node.rebuild = partial(_revive, node.metadata, self._place, self._restoring)
         return bool(objects), {slot for node in objects for _, slot in nodes(node) if type(slot) is Slot}
 
@@ -142,7 +140,7 @@ class TreeReader:
             source=catalog.name,
             cast=self._cast,
             strict=self._strict and not self._restoring,
-            wanted=self._selection.wants,
+            wanted=self._selection.to_be_filled(names, out.names),
         )
         for row, position in zip(rows, found, strict=True):
             if position is not None:

@@ -30,7 +30,7 @@ class Reader(NamedTuple):
     name: str
     read_some: Callable[[memoryview], Awaitable[int]]  # 0 at the end
     keeps_buffers: bool = False
-    file: Any = None  # set if it can seek
+    file: Any = None  # set if it can seek at no cost
 
 
 class Writer(NamedTuple):
@@ -95,7 +95,12 @@ def _file_reader(file: Any, name: str) -> Reader:
     """A read from a pipe cannot be stopped, so a cancellation leaves it behind, with a private buffer."""
     pipe = not file_object.is_seekable(file)
     read = partial(in_thread, file_object.read_fully, file, abandon=pipe)
-    return Reader(name, read, keeps_buffers=pipe, file=None if pipe else file)
+    return Reader(name, read, keeps_buffers=pipe, file=None if pipe or _is_compressed(file) else file)
+
+
+def _is_compressed(file: Any) -> bool:
+    """Such a file seeks by decompressing, so asking its size for each message would read it whole each time."""
+    return type(file).__module__.partition(".")[0] in ("gzip", "bz2", "lzma", "zipfile", "compression")
 
 
 def _file_writer(file: Any, name: str) -> Writer:

@@ -1,0 +1,126 @@
+"""Direct reads land in large host results, and everything around those goes through staging."""
+
+import errno
+import fcntl
+import gc
+import json
+import os
+import weakref
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import asynctensor as at
+from tests.support import KIB, MIB, assert_same, noise
+
+TREE = {
+    "ragged": noise(4 * MIB + 64, 1),
+    "small": noise(3 * 64, 2),
+    "across pieces": noise(17 * MIB + 128, 3),
+    "medium": noise(300 * KIB, 4),
+    "odd": noise(7, 5),
+    "misaligned": noise(5 * MIB + 1, 6),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    at.save(TREE, tmp_path / "x", durable=False).result()
+    at.configure(direct_io="on")
+    return tmp_path / "x"
+
+
+def traced_load(path, **options):
+    with at.trace(path.with_name("trace")):
+        back = at.load(path, **options).result()
+    events = json.loads(path.with_name("trace").read_text())["traceEvents"]
+    ways = {each["args"]["way"] for each in events if each["name"] == "read"}
+    if not any(way.startswith("direct") for way in ways):
+        pytest.skip("this filesystem refuses direct I/O")
+    return back, ways
+
+
+def assert_is_the_tree(back, names=TREE):
+    assert sorted(back) == sorted(names)
+    for name in names:
+        assert_same(back[name], TREE[name])
+
+
+@pytest.mark.parametrize("framework", ["numpy", "tensor", "jax"])
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("chunk_bytes", [MIB, None])
+def test_large_results_are_filled_in_place(path, framework, verify, chunk_bytes):
+    at.configure(chunk_bytes=chunk_bytes)
+    back, ways = traced_load(path, framework=framework, verify=verify)
+    assert "direct, in place" in ways
+    assert_is_the_tree(back)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_some_keys(path, verify):
+    assert_is_the_tree(traced_load(path, keys="across*", verify=verify)[0], ["across pieces"])
+
+
+def test_results_keep_their_alignment_and_only_their_own_memory(path):
+    back = at.load(path).result()
+    assert all(each.flags.writeable and each.ctypes.data % 16 == 0 for each in back.values())
+    kept, dropped = back["ragged"], weakref.ref(back["across pieces"].base)
+    del back
+    gc.collect()
+    assert dropped() is None
+    assert_same(kept, TREE["ragged"])
+
+
+def test_no_byte_beside_out_is_written(path):
+    block = np.full(24 * MIB, 0xAB, np.uint8)
+    start = -block.ctypes.data % 4096 + 4096 + 64 + 3 * 64  # as far into a page as it is in the file
+    target = block[start : start + TREE["across pieces"].nbytes]
+    assert "direct, in place" in traced_load(path, out={"across pieces": target}, strict=False)[1]
+    assert_same(target, TREE["across pieces"])
+    assert (block[:start] == 0xAB).all()
+    assert (block[start + target.nbytes :] == 0xAB).all()
+
+
+@pytest.mark.parametrize("offset", [0, 4 * MIB + 63, 4 * MIB + 300, 12 * MIB])
+def test_damage_is_found_in_pages_and_in_edges(path, offset):
+    data = bytearray(path.read_bytes())
+    data[len(data) - sum(each.nbytes for each in TREE.values()) + offset] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(at.ChecksumError):
+        at.load(path).result()
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EFAULT, None])
+def test_a_refused_or_short_read_is_repeated_through_the_cache(path, monkeypatch, code):
+    real, refusals = os.preadv, []
+
+    def preadv(descriptor, views, offset):
+        if not fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            return real(descriptor, views, offset)
+        refusals.append(offset)
+        if code:
+            raise OSError(code, os.strerror(code))
+        return real(descriptor, [views[0][:4096]], offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    assert_is_the_tree(traced_load(path)[0])
+    assert refusals
+
+
+def test_another_program_s_file(tmp_path):
+    safetensors.numpy.save_file(TREE, tmp_path / "x")
+    at.configure(direct_io="on")
+    assert_is_the_tree(traced_load(tmp_path / "x")[0])
+
+
+def test_tensors_that_share_stored_bytes_each_get_them(tmp_path):
+    whole = torch.from_numpy(noise(12 * MIB))
+    views = {"whole": whole, "back": whole[4 * MIB :], "every other": whole[::2], "front": whole[: 5 * MIB]}
+    at.configure(direct_io="on")
+    for names in (["whole", "back", "front"], list(views)):
+        torch.save({name: views[name] for name in names}, tmp_path / "x.pt")
+        back = traced_load(tmp_path / "x.pt")[0]
+        for name in names:
+            assert_same(back[name], views[name])
