@@ -57,7 +57,7 @@ class _Plan:
         self, route: Route, source: Source, items: Iterable[Item], digests: Digests | None, counted: bool
     ) -> None:
         self._route, self._source, self._digests, self._counted = route, source, digests, counted
-        self._items = sorted((item for item in items if item[0] < item[1]), key=itemgetter(0))
+        self._items = sorted([item for item in items if item[0] < item[1]], key=itemgetter(0))
         self._starts = list(map(itemgetter(0), self._items))
         self._reach = list(accumulate(map(itemgetter(1), self._items), max))  # the furthest end so far
         self._places = list({id(item[2].place): item[2].place for item in self._items}.values())
@@ -203,11 +203,12 @@ class _Plan:
         if self._counted and not self._items:
             self._route.job.advance(high - low)
         for place in self._places if self._counted else ():
-            nbytes = sum(
+            sizes = [
                 (end if end < high else high) - (start if start > low else low)
                 for start, end, target, _ in plain
                 if target.place is place
-            ) + sum(
+            ]
+            nbytes = sum(sizes) + sum(
                 (stop - start) * stored.dtype.itemsize for to, stored, start, stop in converted if to.place is place
             )
             counters.moved(self._source.route, place, nbytes)

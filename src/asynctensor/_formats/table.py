@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import mul
 from typing import Any, NamedTuple, Protocol
 
 from asynctensor._errors import FormatError, LimitError
@@ -104,6 +105,10 @@ class Table:
         if detail is not None:
             self.details[row] = detail
         return row
+
+    def nbytes_of(self, rows: Sequence[int]) -> int:
+        sizes = map(math.prod, map(self.shapes.__getitem__, rows))
+        return sum(map(mul, sizes, [self.dtypes[row].itemsize for row in rows]))
 
 
 def checked_nbytes(shape: Sequence[object], itemsize: int, what: str) -> int:

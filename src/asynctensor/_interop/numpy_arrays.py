@@ -1,5 +1,6 @@
 """NumPy arrays."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from asynctensor._devices.place import CPU, Place
 from asynctensor._engine.caller import allocate
 from asynctensor._engine.landing import allocate_for
 from asynctensor._engine.region import Region, Shape, region_of_array
-from asynctensor._interop.framework import Framework
+from asynctensor._interop.framework import Framework, Wanted
 from asynctensor.layout._dtypes import DType
 
 _ALIGNMENT = 16  # what NumPy gives its own arrays
@@ -41,6 +42,14 @@ class NumpyArrays(Framework):
         pattern = np.empty([min(shape[dim], 2) for dim in order], np.uint8).transpose(np.argsort(order))
         array = np.empty_like(pattern, dtype.numpy, shape=shape)
         return Region(CPU, address_of(array), shape, array.strides, dtype, array)
+
+    def allocate_all(self, place: Place, wanted: Iterable[Wanted], stream: Any) -> list[Region]:
+        return [  # the usual case is spelled out, as there may be 100,000
+            Region(CPU, address_of(array := np.empty(shape, dtype.numpy)), shape, None, dtype, array)
+            if order is None and place is CPU
+            else self.allocate(place, shape, dtype, order, stream)
+            for shape, dtype, order in wanted
+        ]
 
     def allocate_for_read(self, offset: int, shape: Shape, dtype: DType) -> Region:
         region = allocate_for(offset, shape, dtype, _ALIGNMENT)

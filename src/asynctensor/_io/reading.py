@@ -27,15 +27,11 @@ def read_rows(
 ) -> Steps[None]:
     reads = _Reads(route, catalog, verify, counted=True)
     table, file_of = catalog.table, catalog.file_of
+    dtypes, offsets, details, items = table.dtypes, table.offsets, table.details, reads.items
     for row, target in zip(rows, targets, strict=True):
-        if (
-            target.dtype is table.dtypes[row]
-            and target.strides is None
-            and not target.flags
-            and row not in table.details
-        ):
-            offset = table.offsets[row]  # the usual case, which is spared a region for the file's side
-            reads.items[file_of[row] if file_of else 0].append((offset, offset + target.nbytes, target, None))
+        if target.dtype is dtypes[row] and target.strides is None and not target.flags and row not in details:
+            offset = offsets[row]  # the usual case, which is spared a region for the file's side
+            items[file_of[row] if file_of else 0].append((offset, offset + target.nbytes, target, None))
         else:
             reads.add(row, catalog.stored(row), target)
     yield from reads.run()

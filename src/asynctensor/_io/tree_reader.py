@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
+from itertools import groupby, repeat
 from typing import Any
 
 from asynctensor._devices.place import CPU, Place
@@ -13,7 +12,7 @@ from asynctensor._engine import order
 from asynctensor._engine.caller import CallerStreams, track
 from asynctensor._engine.landing import LARGE_BYTES
 from asynctensor._engine.pipeline import Route
-from asynctensor._engine.region import Region, Shape, dense_order
+from asynctensor._engine.region import Region, dense_order
 from asynctensor._errors import NewerFormat
 from asynctensor._formats.table import DEVICE_SUFFIX as DEVICE_SUFFIX
 from asynctensor._interop.destinations import Destinations
@@ -94,7 +93,7 @@ class TreeReader:
             owners = {first: first for first in set(fresh).intersection(tied.values())}
             tied = {row: owner for row, first in tied.items() if (owner := owners.setdefault(first, row)) != row}
             fresh = [row for row in fresh if row not in tied]
-        job.total_bytes = sum(math.prod(table.shapes[row]) * table.dtypes[row].itemsize for row in (*filled, *fresh))
+        job.total_bytes = table.nbytes_of([*filled, *fresh])
         frameworks, regions = self._allocate(job, catalog, fresh, in_objects)
 
         route = Route(job, self._marks + self._results.marks())
@@ -172,27 +171,28 @@ class TreeReader:
             chosen.append(choice)
         frameworks: list[Framework] = []
         regions: list[Region] = []
-        for (framework, place, dtype), run in groupby(zip(chosen, rows, strict=True), itemgetter(0)):
-            wanted = [
-                (table.shapes[row], dtype, dense_order(catalog.stored(row)) if row in table.details else None)
-                for _, row in run
-            ]
-            if place is CPU and any(_is_large(*each) for each in set(wanted)):
-                regions += [
-                    framework.allocate_for_read(table.offsets[row], *each[:2])
-                    if _is_large(*each)
-                    else results.allocate(framework, place, *each)
-                    for row, each in zip(rows[len(regions) : len(regions) + len(wanted)], wanted, strict=True)
-                ]
-            else:
-                regions += results.allocate_all(framework, place, wanted)
-            frameworks += [framework] * (len(regions) - len(frameworks))
+        for (framework, place, dtype), alike in groupby(chosen):
+            run = rows[len(regions) : len(regions) + len(list(alike))]
+            regions += self._allocate_alike(catalog, run, framework, place, dtype)
+            frameworks += [framework] * len(run)
             job.check()
         return frameworks, regions
 
-
-def _is_large(shape: Shape, dtype: DType, order: Shape | None) -> bool:
-    return order is None and math.prod(shape) * dtype.itemsize >= LARGE_BYTES
+    def _allocate_alike(
+        self, catalog: Catalog, rows: Sequence[int], framework: Framework, place: Place, dtype: DType
+    ) -> list[Region]:
+        table = catalog.table
+        shapes = [table.shapes[row] for row in rows]
+        orders = [dense_order(catalog.stored(row)) if row in table.details else None for row in rows]
+        large = {shape for shape in set(shapes) if math.prod(shape) * dtype.itemsize >= LARGE_BYTES}
+        if place is not CPU or not large:
+            return self._results.allocate_all(framework, place, zip(shapes, repeat(dtype), orders, strict=False))
+        return [
+            framework.allocate_for_read(table.offsets[row], shape, dtype)
+            if shape in large and order is None
+            else framework.allocate(CPU, shape, dtype, order, None)
+            for row, shape, order in zip(rows, shapes, orders, strict=True)
+        ]
 
 
 def _revive(stored_type: str, place: Place, restoring: bool, keys: Sequence[Any], values: list[Any]) -> Any:
