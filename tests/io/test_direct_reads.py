@@ -13,7 +13,7 @@ import safetensors.numpy
 import torch
 
 import asynctensor as at
-from tests.support import KIB, MIB, assert_same, noise
+from tests.support import KIB, MIB, assert_same, noise, run_python
 
 TREE = {
     "ragged": noise(4 * MIB + 64, 1),
@@ -124,3 +124,18 @@ def test_tensors_that_share_stored_bytes_each_get_them(tmp_path):
         back = traced_load(tmp_path / "x.pt")[0]
         for name in names:
             assert_same(back[name], views[name])
+
+
+def test_forks_during_a_load_lose_no_byte(path):
+    code = """
+        import os, sys, asynctensor as at
+        expected = at.load(sys.argv[1]).result()
+        at.configure(direct_io="on", chunk_bytes=1 << 20)
+        for _ in range(10):
+            loading = at.load(sys.argv[1], verify=False)
+            while not loading.done():
+                os.waitpid(os.fork() or os._exit(0), 0)
+            assert all((loading.result()[name] == each).all() for name, each in expected.items())
+    """
+    done = run_python(code, path)
+    assert done.returncode == 0, done.stderr
