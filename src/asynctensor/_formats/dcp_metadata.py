@@ -4,19 +4,19 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import xxhash
 
-from asynctensor._errors import ChecksumError, FormatError, LimitError
+from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats.limits import quoted
 from asynctensor._formats.safetensors_types import DTYPE_OF_CODE
 from asynctensor._formats.seal import Seal
+from asynctensor._formats.sealed_json import Parser
 from asynctensor._formats.table import checked_nbytes
 from asynctensor._trees.describe import describe, skeleton_of
 from asynctensor._trees.walk import flatten, unflatten
 
-T = TypeVar("T")
 Dims = tuple[int, ...]
 
 NAME = "dcp-metadata.json"
@@ -114,84 +114,61 @@ def seal(blank: bytes) -> bytes:
 
 
 def parse(data: bytes, what: str) -> Contents:
-    try:
-        document = json.loads(data.decode())
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{what} is not valid JSON ({error!s:.100}); it may be damaged or cut short") from None
-    if type(document) is not dict or document.get("format") != FORMAT:
-        raise FormatError(f"{what} is not the metadata of a distributed checkpoint that asynctensor wrote")
-    version = document.get("version")
-    if type(version) is not int:
-        raise FormatError(f"{what} does not say which format version it has")
-    if version != VERSION:
-        raise FormatError(
-            f"{what} says that it has format version {version!s:.20}, and this release of asynctensor reads version "
-            f"{VERSION}; upgrade asynctensor, unless the file is damaged"
-        )
-    if not _SEAL.matches(data, document.get(_SEAL.key)):
-        raise ChecksumError(f"{what} is damaged: it does not match its checksum")
-    return _Parser(what).contents(document)
+    parser = _Parser(what)
+    return parser.contents(parser.document(data, FORMAT, VERSION, _SEAL))
 
 
-class _Parser:
+class _Parser(Parser):
     def __init__(self, what: str) -> None:
-        self._what = what
+        super().__init__(what)
         self._files: list[str] = []
 
     def contents(self, document: dict[str, Any]) -> Contents:
         self._files = self._strings(document.get("files"), "files")
         for name in self._files:
             if not _DATA_NAME.fullmatch(name):
-                raise FormatError(f"{self._what} lists {quoted(name)}, which is not a data file inside its folder")
-        items = self._typed(document.get("items"), dict, "items")
+                raise FormatError(f"{self.what} lists {quoted(name)}, which is not a data file inside its folder")
+        items = self.typed(document.get("items"), dict, "items")
         dcp_version = document.get("dcp_version")
         return Contents(
-            self._typed(document.get("save_id"), str, "save_id"),
+            self.typed(document.get("save_id"), str, "save_id"),
             {name: self._item(item, f"item {quoted(name)}") for name, item in items.items()},
-            unflatten(skeleton_of(document.get("planner_data"), {}, self._what), ()),
+            unflatten(skeleton_of(document.get("planner_data"), {}, self.what), ()),
             self._strings(document.get("modules"), "modules"),
-            None if dcp_version is None else self._typed(dcp_version, str, "dcp_version"),
+            None if dcp_version is None else self.typed(dcp_version, str, "dcp_version"),
         )
 
     def _item(self, item: Any, role: str) -> TensorItem | Stored:
-        if "bytes" in self._typed(item, dict, role):
+        if "bytes" in self.typed(item, dict, role):
             return self._stored(item["bytes"], role)
-        dtype, memory_format = (self._typed(item.get(key), str, role) for key in ("dtype", "memory_format"))
+        dtype, memory_format = (self.typed(item.get(key), str, role) for key in ("dtype", "memory_format"))
         if dtype not in _ITEMSIZES:
-            raise FormatError(f"{self._what}: {role} has the unsupported dtype {quoted(dtype)}")
+            raise FormatError(f"{self.what}: {role} has the unsupported dtype {quoted(dtype)}")
         if memory_format not in _MEMORY_FORMATS:
-            raise self._malformed(role)
+            raise self.malformed(role)
         shape = self._dims(item.get("shape"), role, _ITEMSIZES[dtype])
-        chunks = [self._chunk(chunk, shape, role) for chunk in self._typed(item.get("chunks"), list, role)]
-        requires_grad, pin_memory = (self._typed(item.get(key), bool, role) for key in ("requires_grad", "pin_memory"))
+        chunks = [self._chunk(chunk, shape, role) for chunk in self.typed(item.get("chunks"), list, role)]
+        requires_grad, pin_memory = (self.typed(item.get(key), bool, role) for key in ("requires_grad", "pin_memory"))
         return TensorItem(dtype, shape, requires_grad, pin_memory, memory_format, chunks)
 
     def _chunk(self, chunk: Any, shape: Dims, role: str) -> Chunk:
-        stored = self._stored(self._typed(chunk, list, role)[2:], role)
+        stored = self._stored(self.typed(chunk, list, role)[2:], role)
         offsets, sizes = self._dims(chunk[0], role), self._dims(chunk[1], role)
         if not len(offsets) == len(sizes) == len(shape) or (
             0 not in sizes and any(start + size > dim for start, size, dim in zip(offsets, sizes, shape, strict=True))
         ):
-            raise FormatError(f"{self._what}: {role} of shape {shape} has a chunk of {sizes} at {offsets}, outside it")
+            raise FormatError(f"{self.what}: {role} of shape {shape} has a chunk of {sizes} at {offsets}, outside it")
         return Chunk(offsets, sizes, stored)
 
     def _stored(self, pair: Any, role: str) -> Stored:
         match pair:
             case [position, str(name)] if type(position) is int and 0 <= position < len(self._files):
                 return Stored(self._files[position], name)
-        raise self._malformed(role)
+        raise self.malformed(role)
 
     def _dims(self, dims: Any, role: str, itemsize: int = 0) -> Dims:
-        checked_nbytes(self._typed(dims, list, role), itemsize, f"{self._what}: {role}")
+        checked_nbytes(self.typed(dims, list, role), itemsize, f"{self.what}: {role}")
         return tuple(dims)
 
     def _strings(self, values: Any, role: str) -> list[str]:
-        return [self._typed(value, str, role) for value in self._typed(values, list, role)]
-
-    def _typed(self, value: Any, kind: type[T], role: str) -> T:
-        if type(value) is not kind:
-            raise self._malformed(role)
-        return value
-
-    def _malformed(self, role: str) -> FormatError:
-        return FormatError(f"{self._what} has a malformed entry for {role}")
+        return [self.typed(value, str, role) for value in self.typed(values, list, role)]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from asynctensor._errors import ChecksumError, FormatError, LimitError
+from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats.seal import Seal
+from asynctensor._formats.sealed_json import Parser
 from asynctensor._formats.table import MAX_HEADER_BYTES
 
 FORMAT = "asynctensor.checkpoint"
@@ -65,53 +66,34 @@ def _encode_tensor(tensor: StoredTensor | str) -> dict[str, Any]:
 
 
 def decode(data: bytes, what: str) -> Manifest:
-    try:
-        fields = json.loads(data.decode())
-    except RecursionError:
-        raise LimitError(f"{what} is nested too deeply to be the manifest of a checkpoint") from None
-    except ValueError as error:
-        raise FormatError(f"{what} is damaged: it is not valid JSON ({error})") from None
-    if type(fields) is not dict or fields.get("format") != FORMAT:
-        raise FormatError(f"{what} is damaged, or is not the manifest of a checkpoint: its format is not {FORMAT!r}")
-    version = fields.get("version")
-    if type(version) is not int or version != VERSION:
-        raise FormatError(
-            f"{what} says that it has checkpoint format version {version!r:.20}, and this release of asynctensor "
-            f"reads version {VERSION}; upgrade asynctensor, unless the manifest is damaged"
-        )
-    if not SEAL.matches(data, fields.get(SEAL.key)):
-        raise ChecksumError(f"{what} is damaged: it does not match its checksum")
-    try:
-        files = list(map(_decode_file, _typed(fields["files"], list)))
-        tensors: dict[str, StoredTensor | str] = {}
-        for name, tensor in _typed(fields["tensors"], dict).items():
-            tensors[name] = _decode_tensor(_typed(tensor, dict), len(files), tensors)
+    parser = _Parser(what)
+    return parser.manifest(parser.document(data, FORMAT, VERSION, SEAL))
+
+
+class _Parser(Parser):
+    def manifest(self, fields: dict[str, Any]) -> Manifest:
+        files = [self._file(self.typed(file, dict, "files")) for file in self.typed(fields.get("files"), list, "files")]
         if len({file.name for file in files}) < len(files):
-            raise ValueError("a file is listed twice")
-        return Manifest(_typed(fields["step"], int), files, tensors, fields["tree"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise FormatError(f"{what} is a malformed manifest ({error!r:.200})") from None
+            raise FormatError(f"{self.what} lists a file twice")
+        tensors: dict[str, StoredTensor | str] = {}
+        for name, tensor in self.typed(fields.get("tensors"), dict, "tensors").items():
+            tensors[name] = self._tensor(self.typed(tensor, dict, "tensors"), len(files), tensors)
+        if "tree" not in fields:
+            raise self.malformed("tree")
+        return Manifest(self.typed(fields.get("step"), int, "step"), files, tensors, fields["tree"])
 
+    def _file(self, fields: dict[str, Any]) -> DataFile:
+        name, file_id = (self.typed(fields.get(key), str, "files") for key in ("name", "id"))
+        if not _FILE_NAME.fullmatch(name):
+            raise FormatError(f"{self.what} lists {name!r:.80}, which is not a safetensors file inside its folder")
+        return DataFile(name, file_id, self.typed(fields.get("bytes"), int, "files"))
 
-def _typed(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"a {type(value).__name__} stands where a {kind.__name__} belongs")
-    return value
-
-
-def _decode_file(fields: Any) -> DataFile:
-    file = DataFile(_typed(_typed(fields, dict)["name"], str), _typed(fields["id"], str), _typed(fields["bytes"], int))
-    if not _FILE_NAME.fullmatch(file.name):
-        raise ValueError(f"{file.name!r:.80} is not a safetensors file inside its folder")
-    return file
-
-
-def _decode_tensor(fields: dict[str, Any], files: int, earlier: dict[str, StoredTensor | str]) -> StoredTensor | str:
-    if "same_as" in fields:
-        first: str = _typed(fields["same_as"], str)
-        if not isinstance(earlier.get(first), StoredTensor):
-            raise ValueError(f"a tensor is tied to {first!r:.80}, which is not stored before it")
-        return first
-    if not 0 <= _typed(fields["file"], int) < files:
-        raise ValueError("a tensor is in a file that is not listed")
-    return StoredTensor(fields["file"], _typed(fields["hash"], str) if "hash" in fields else None)
+    def _tensor(self, fields: dict[str, Any], files: int, earlier: dict[str, StoredTensor | str]) -> StoredTensor | str:
+        if "same_as" in fields:
+            first = self.typed(fields["same_as"], str, "tensors")
+            if not isinstance(earlier.get(first), StoredTensor):
+                raise FormatError(f"{self.what} ties a tensor to {first!r:.80}, which is not stored before it")
+            return first
+        if not 0 <= self.typed(fields.get("file"), int, "tensors") < files:
+            raise FormatError(f"{self.what} has a tensor in a file that is not listed")
+        return StoredTensor(fields["file"], self.typed(fields["hash"], str, "tensors") if "hash" in fields else None)

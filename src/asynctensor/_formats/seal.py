@@ -6,12 +6,13 @@ colon, and long padding. Either trait with either marker key demands a valid dig
 single flipped bit makes one of our files pass as foreign.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import xxhash
 
-from asynctensor._errors import ChecksumError, FormatError
+from asynctensor._errors import ChecksumError, FormatError, NewerFormat
 
 VERSION = 1
 VERSION_KEY = "asynctensor.version"
@@ -50,6 +51,21 @@ class Seal(NamedTuple):
         return state.hexdigest()
 
 
+def check_version(what: str, version: object, known: int, *, is_intact: bool) -> None:
+    """Only intact text is believed, so that a flipped digit is damage and not a newer release's work."""
+    if type(version) is int and version > known:
+        newer = f"has format version {version!s:.20}, and this release of asynctensor reads version {known}"
+        if is_intact:
+            raise NewerFormat(f"{what} {newer}; upgrade asynctensor")
+        raise ChecksumError(
+            f"{what} is damaged: it does not match its checksum. It says that it {newer}; if that is so, upgrade"
+        )
+    if not is_intact:
+        raise ChecksumError(f"{what} is damaged: it does not match its checksum")
+    if type(version) is not int or version != known:
+        raise FormatError(f"{what} does not say which format version it has: {version!r:.20} is none")
+
+
 HEADER = Seal(DIGEST_KEY, xxhash.xxh3_64)
 
 
@@ -59,12 +75,7 @@ def is_sealed(header: bytes, metadata: Mapping[str, str], what: str) -> bool:
         return False
     if VERSION_KEY not in metadata and DIGEST_KEY not in metadata:
         return False
-    version = metadata.get(VERSION_KEY, str(VERSION))
-    if version != str(VERSION):
-        raise FormatError(
-            f"{what} says that it has format version {version:.20}, and this release of asynctensor reads version "
-            f"{VERSION}; upgrade asynctensor, unless the header is damaged"
-        )
-    if not HEADER.matches(header, metadata.get(DIGEST_KEY)):
-        raise ChecksumError(f"the header of {what} is damaged: it does not match its checksum")
+    text = metadata.get(VERSION_KEY, str(VERSION))
+    version = int(text) if re.fullmatch("[1-9][0-9]{0,18}", text) else text
+    check_version(f"the header of {what}", version, VERSION, is_intact=HEADER.matches(header, metadata.get(DIGEST_KEY)))
     return True
