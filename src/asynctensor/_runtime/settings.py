@@ -4,11 +4,12 @@ import math
 import operator
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from types import EllipsisType
 from typing import Any, Literal
+
+from asynctensor._runtime.cgroups import cpu_quota
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -88,27 +89,6 @@ def usable_cpus() -> int:
     """The CPUs that this process may run on, or its container's quota if that is smaller."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.ceil(min(count, cpu_quota())))
-
-
-def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
-    """The tightest quota, in CPUs, of this process's control group and those above it."""
-    candidates = [[f"{root}/cpu/cpu.cfs_quota_us", f"{root}/cpu/cpu.cfs_period_us"], [f"{root}/cpu.max"]]
-    with suppress(OSError):
-        for line in _text(membership).splitlines():
-            parts = line.removeprefix("0::/").split("/") if line.startswith("0::/") else []
-            candidates += [[os.path.join(root, *parts[: depth + 1], "cpu.max")] for depth in range(len(parts))]
-    quota = math.inf
-    for files in candidates:
-        with suppress(OSError, ValueError, ZeroDivisionError):  # no such group, or "max"
-            allowed, period = map(int, " ".join(map(_text, files)).split())
-            if allowed > 0:
-                quota = min(quota, allowed / period)
-    return quota
-
-
-def _text(path: str) -> str:
-    with open(path) as file:
-        return file.read()
 
 
 def round_up(value: int, multiple: int) -> int:
