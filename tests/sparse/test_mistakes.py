@@ -77,9 +77,9 @@ def test_wrong_statuses_on_a_device_raise_from_the_wait(device):
         ({"default_value": 0.5, "value_dtype": "int32"}, ValueError, "0.5, which int32 cannot hold"),
         ({"default_value": 1e10, "value_dtype": "float16"}, ValueError, "which float16 cannot hold"),
         ({"default_value": 1000, "value_dtype": "float8_e4m3fn"}, ValueError, "which float8_e4m3fn cannot hold"),
-        ({"permit_filter_value": 1.5}, TypeError, "permit_filter_value is 1.5"),
+        ({"permit_filter_value": 1.5}, TypeError, "permit_filter_value must be a whole number, not 1.5"),
         ({"evict_filter_value": -1}, ValueError, "evict_filter_value is -1"),
-        ({"seed": None}, TypeError, "seed is None"),
+        ({"seed": None}, TypeError, "seed must be a whole number, not None"),
         ({"place": "sim:9"}, at.PlaceError, "sim:9"),
     ],
 )

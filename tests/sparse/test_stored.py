@@ -7,14 +7,18 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._runtime.future import Future
 from asynctensor._trees.objects import KEPT
 from tests.sparse.tools import contents, delta, ids, rows_of, table
+from tests.training.helpers import held_writes
 
 pytestmark = pytest.mark.anyio
 
 
 def as_previous(state):
-    return {name: KEPT if isinstance(value, np.ndarray) else value for name, value in state.items()}
+    previous = Future()
+    previous.set({name: KEPT if isinstance(value, np.ndarray) else value for name, value in state.items()})
+    return previous
 
 
 def next_state(m, state):
@@ -64,15 +68,25 @@ def test_a_delta_is_from_whichever_state_is_given():
     assert (contents(revived(state)), delta(revived(state))) == (contents(m), delta(m))
 
 
-def test_a_state_from_elsewhere_gets_a_new_base_but_a_tables_own_origin_does_not():
+def test_a_state_from_elsewhere_gets_a_new_base():
     m = table(keys=range(100))
     base = m._stored_state().result()
     resumed = revived(base)
     for each, key in ((m, 1), (resumed, 2)):
         each.put(ids(key), rows_of([-1]))
-    for state, parts in ((base, 2), (next_state(m, base), 1), (next_state(revived(base), base), 1)):
+    for state in (base, next_state(m, base), next_state(revived(base), base)):
         new = next_state(resumed, state)
-        assert (new["parts"], contents(revived(new))) == (parts, contents(resumed))
+        assert (new["parts"], contents(revived(new))) == (1, contents(resumed))
+
+
+def test_the_stored_names_of_version_1():
+    options = (
+        "key_dtype value_dtype value_shape default_value permit_filter_value evict_filter_value refresh_on_read seed"
+    )
+    others = "version on_device clock period exported token parts delta_rows"
+    part = "live/extent live/used live/keys live/periods live/stamps live/rows erased/extent pending/extent"
+    state = table(keys=[1], evict_filter_value=1)._stored_state().result()
+    assert set(state) == {*options.split(), *others.split(), *(f"0/{name}" for name in part.split())}
 
 
 def test_a_chain_ends_when_it_is_long_or_as_large_as_the_table():
@@ -117,6 +131,52 @@ async def test_retention_never_breaks_a_chain(tmp_path):
         for step in checkpointer.steps():
             assert contents((await checkpointer.restore(step))[1]["table"]) == expected[step]
             assert contents((await at.load(checkpointer.path(step)))["table"]) == expected[step]
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_checkpoint_has_the_table_as_it_was_at_the_call(tmp_path, monkeypatch, incremental):
+    m, rows = table(keys=range(100)), rows_of([1, 2])
+    before = contents(m)
+    with at.Checkpointer(tmp_path, incremental=incremental) as checkpointer:
+        with held_writes(monkeypatch):
+            checkpointer.save(0, {"m": m}).result(60)
+            saving = checkpointer.save(1, {"m": m, "rows": rows})
+            m.erase([5])
+            at.tensor_copy(np.ones_like(rows), out=rows)  # waits for the save
+            put = m.put(ids(1, 2), rows)  # waits for the copy
+        try:
+            saving.result(20)
+        finally:
+            saving.cancel()
+        put.result(60)
+        state = checkpointer.restore().result(60)[1]
+    assert (contents(state["m"]), state["rows"].tolist()) == (before, rows_of([1, 2]).tolist())
+    assert m.get([1]).result().tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("end", ["cancelled", "failed"])
+def test_a_save_that_never_runs_does_not_hold_the_table(tmp_path, monkeypatch, end):
+    m = table(keys=[1])
+    with at.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.path(1).symlink_to("nowhere")
+        with held_writes(monkeypatch):
+            checkpointer.save(0, {"m": m}).result(60)
+            saving, keys = checkpointer.save(1, {"m": m}), m.keys()
+            if end == "cancelled":
+                saving.cancel()
+        with pytest.raises(at.TransferCancelled if end == "cancelled" else FileExistsError):
+            saving.result(60)
+        assert keys.result(60).tolist() == [1]
+
+
+def test_only_a_whole_load_makes_a_table_and_copies_pass_it_through(tmp_path, sim):
+    m = table(keys=[1])
+    at.save({"m": m}, tmp_path / "file").result()
+    for options in ({"keys": "m.*"}, {"rename": str}):
+        assert at.load(tmp_path / "file", **options).result()["m.0/live/keys"].tolist() == [1]
+    assert at.tensor_copy({"m": m}, "sim:0").result()["m"] is m
+    assert [batch["m"] for batch in at.prefetch([{"m": m}], "sim:0")] == [m]
+    assert m.place == "cpu"
 
 
 async def test_a_restore_leaves_a_host_table_on_the_host(device, tmp_path):

@@ -4,6 +4,7 @@ import gc
 import random
 import weakref
 from collections import OrderedDict
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import safetensors.numpy
 import torch
 
 import asynctensor as at
+from asynctensor._io import payload
 from tests.support import MIB, assert_same, eventually, noise, pattern
 from tests.training.helpers import commit, data_files, held_writes, on, restored, state_of
 
@@ -49,7 +51,7 @@ def test_every_layout_on_every_place(tmp_path, place, snapshot, tiny_chunks):
 
 
 @pytest.mark.parametrize("snapshot", MODES)
-def test_values_are_those_from_before_the_next_step(tmp_path, snapshot):
+def test_values_are_those_from_before_the_next_step(tmp_path, snapshot, monkeypatch):
     """Case 7."""
     model = torch.nn.Linear(300, 300)
     optimizer = torch.optim.Adam(model.parameters())
@@ -57,10 +59,13 @@ def test_values_are_those_from_before_the_next_step(tmp_path, snapshot):
     optimizer.step()
     before, losses = model.weight.detach().clone(), [1.0]
     with at.Checkpointer(tmp_path, snapshot=snapshot) as checkpoints:
-        saving = checkpoints.save(1, {"model": model.state_dict(), "adam": optimizer.state_dict(), "losses": losses})
-        losses.append(2.0)
-        saving.result()
-        optimizer.step()
+        with nullcontext() if snapshot == "none" else held_writes(monkeypatch):
+            saving = checkpoints.save(
+                1, {"model": model.state_dict(), "adam": optimizer.state_dict(), "losses": losses}
+            )
+            losses.append(2.0)
+            saving.result(60)
+            optimizer.step()
         state = restored(checkpoints)[1]
     assert torch.equal(state["model"]["weight"], before)
     assert (state["adam"]["state"][0]["step"].shape, state["adam"]["state"][0]["step"].item()) == ((), 1)
@@ -142,6 +147,16 @@ def test_trees_without_arrays(tmp_path, tree):
         checkpoints.save(0, tree).result()
         assert restored(checkpoints) == (0, tree)
         assert at.load(checkpoints.path(0)).result() == tree
+
+
+def test_the_tree_is_described_once(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(payload, "describe", lambda tree, real=payload.describe: calls.append(0) or real(tree))
+    state = {"w": pattern(3), "best": np.float32(1.5)}
+    at.save(state, tmp_path / "file").result()
+    with at.Checkpointer(tmp_path / "run") as checkpoints:
+        commit(checkpoints, 0, state)
+    assert len(calls) == 2
 
 
 def test_a_large_step_is_several_ordinary_files(tmp_path):

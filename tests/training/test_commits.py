@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import shutil
+import signal
 import threading
 
 import anyio
@@ -11,9 +12,13 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._engine import order
+from asynctensor._formats import manifest, seal
 from asynctensor._io import step_folder
+from asynctensor._sparse import stored
 from asynctensor._stores.local import LocalPath
 from asynctensor._training.root import Root
+from asynctensor._training.saving import Save
 from tests.support import eventually
 from tests.training.helpers import commit, data_files, flip, held_writes, manifest_of, no_space, restored, state_of
 
@@ -87,7 +92,8 @@ def test_a_background_failure_is_raised_once(tmp_path, monkeypatch, then):
                 checkpoints.__exit__(None, None, None)
             else:
                 (checkpoints.save(3, state_of(3)) if then == "save" else checkpoints.wait()).result()
-        assert "Step 2 was not saved" in raised.value.__notes__[0]
+        lost = [note.partition(" to ")[0] for note in raised.value.__notes__]
+        assert lost == [f"Step {step} was not saved" for step in ([2, 3] if then == "save" else [2])]
         assert restored(checkpoints)[0] == 1
         commit(checkpoints, 4)
     assert list(tmp_path.glob("step-*")) == [checkpoints.path(4)]
@@ -147,7 +153,7 @@ def test_a_pending_step_can_be_cancelled(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("step", [1, 2], ids=["again", "next"])
 @pytest.mark.parametrize("call", ["mkdir", "link", "pwritev", "fsync", "replace", "unlink", "listdir"])
-def test_each_system_call_fails_in_turn(tmp_path, monkeypatch, call, step):
+def test_each_system_call_fails_in_turn(tmp_path, monkeypatch, caplog, call, step):
     real, frozen = getattr(os, call), np.arange(5000)
     for failing in itertools.count():
         root, calls = tmp_path / str(failing), itertools.count()
@@ -158,6 +164,7 @@ def test_each_system_call_fails_in_turn(tmp_path, monkeypatch, call, step):
         with at.Checkpointer(root, keep=1, incremental=True) as checkpoints:
             commit(checkpoints, 1, state_of(1) | {"frozen": frozen})
             before, note = files_under(root), None
+            caplog.clear()
             with monkeypatch.context() as patch:
                 patch.setattr(os, call, faulty)
                 try:
@@ -165,26 +172,64 @@ def test_each_system_call_fails_in_turn(tmp_path, monkeypatch, call, step):
                 except OSError as error:
                     note = error.__notes__[0]
             state = restored(checkpoints)[1]
-            is_saved = note is None or "is saved" in note
+            is_saved = note is None
+            is_untouched = is_saved and "is saved, but" not in caplog.text
             assert state["w"][-1] == state["step"] == 1 + is_saved
             assert np.array_equal(state["frozen"], frozen)
             assert is_saved or files_under(root) == before
-            assert (note is None) == (next(calls) <= failing)
+            assert is_untouched == (next(calls) <= failing)
             commit(checkpoints, 3, state_of(3) | {"frozen": frozen})
             assert len(files_under(root)) == 4
-        if note is None:
+        if is_untouched:
             break
 
 
-def test_a_step_that_cannot_be_removed_is_reported_once(tmp_path, monkeypatch):
+def test_a_step_that_cannot_be_removed_is_logged_once_and_costs_no_save(tmp_path, monkeypatch, caplog):
     with at.Checkpointer(tmp_path, keep=1) as checkpoints:
         commit(checkpoints, 1)
         remove = LocalPath.remove
         monkeypatch.setattr(LocalPath, "remove", lambda file: (no_space if "00001/" in file.path else remove)(file))
-        with pytest.raises(OSError, match="No space"):
-            commit(checkpoints, 2)
-        commit(checkpoints, 3)
-        assert checkpoints.steps() == [1, 3]
+        for step in (2, 3):
+            checkpoints.save(step, state_of(step)).result()
+    assert checkpoints.steps() == [1, 3]
+    assert caplog.text.count("old files of step 1 could not be removed") == 1
+
+
+@pytest.mark.parametrize("target", ["other/step-00000100", "run/step-00000001", "nowhere"])
+def test_a_step_is_not_saved_through_a_symlink(tmp_path, target):
+    with at.Checkpointer(tmp_path / "other") as other, at.Checkpointer(tmp_path / "run") as checkpoints:
+        commit(other, 100)
+        commit(checkpoints, 1)
+        checkpoints.path(100).symlink_to(tmp_path / target)
+        before = files_under(tmp_path)
+        with pytest.raises(FileExistsError, match=r"symlink.*run/step-00000100"):
+            commit(checkpoints, 100, state_of(-1))
+    assert files_under(tmp_path) == before
+
+
+@pytest.mark.parametrize("call", ["save", "wait", "restore"])
+@pytest.mark.parametrize(("owner", "name"), [(Save, "start"), (order, "earlier_users")])
+def test_a_signal_handler_cannot_interrupt_a_save_with_a_call(tmp_path, monkeypatch, owner, name, call):
+    real, refusals = getattr(owner, name), []
+
+    def handler(*_):
+        with pytest.raises(RuntimeError, match="set a flag") as raised:
+            getattr(checkpoints, call)(*([2, state_of(2)] if call == "save" else []))
+        refusals.append(raised)
+
+    def interrupted(*args):
+        monkeypatch.setattr(owner, name, real)
+        signal.raise_signal(signal.SIGUSR1)
+        return real(*args)
+
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with at.Checkpointer(tmp_path) as checkpoints:
+            monkeypatch.setattr(owner, name, interrupted)
+            commit(checkpoints, 1)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert (len(refusals), checkpoints.steps(), restored(checkpoints)[1]["w"][0]) == (1, [1], 1)
 
 
 def test_everything_is_durable_before_the_manifest_and_that_before_any_removal(tmp_path, monkeypatch):
@@ -202,9 +247,8 @@ def test_everything_is_durable_before_the_manifest_and_that_before_any_removal(t
         record("unlink", os.path.basename)
         commit(checkpoints, 2)
     folder = checkpoints.path(2)
-    manifest = manifest_of(folder)
-    committed = events.index(("replace", manifest.name))
-    for path in (*data_files(folder), manifest, folder, tmp_path):
+    committed = events.index(("replace", manifest_of(folder).name))
+    for path in (*data_files(folder), manifest_of(folder), folder, tmp_path):
         assert ("fsync", path.stat().st_ino) in events[:committed]
     assert events[committed + 1 :][:3] == [("fsync", folder.stat().st_ino), ("unlink", old.name), ("fsync", old_folder)]
 
@@ -274,6 +318,12 @@ def test_a_scan_that_falls_between_two_commits_is_made_again(tmp_path, monkeypat
     assert checkpoints.steps() == [2]
 
 
+def replace_manifest(folder, make):
+    file = manifest_of(folder)
+    file.unlink()
+    make(file)
+
+
 DAMAGE = {
     "data": lambda folder: flip(*data_files(folder)),
     "header": lambda folder: flip(*data_files(folder), 200),
@@ -282,6 +332,11 @@ DAMAGE = {
     "swapped": lambda folder: shutil.copy(*data_files(folder.with_name("step-00000100")), *data_files(folder)),
     "manifest": lambda folder: flip(manifest_of(folder), 150),
     "empty manifest": lambda folder: manifest_of(folder).write_text(""),
+    "version digit": lambda folder: manifest_of(folder).write_text(
+        manifest_of(folder).read_text().replace('"version":1', '"version":3')
+    ),
+    "dangling manifest": lambda folder: replace_manifest(folder, lambda file: file.symlink_to("nowhere")),
+    "looping manifest": lambda folder: replace_manifest(folder, lambda file: file.symlink_to(file)),
 }
 
 
@@ -329,3 +384,30 @@ def test_with_no_whole_step_fallback_does_not_look_like_a_fresh_start(tmp_path):
         with pytest.raises(at.FormatError, match="missing") as raised:
             restored(checkpoints, 2, fallback=True)
     assert "2, 1 were tried" in raised.value.__notes__[0]
+
+
+@pytest.mark.parametrize("part", ["manifest", "file", "table", "object"])
+def test_a_step_of_a_newer_release_is_not_passed_over(tmp_path, monkeypatch, part):
+    newer = {
+        "manifest": (manifest, "VERSION", 2),
+        "file": (seal, "VERSION", 2),
+        "table": (stored, "VERSION", 2),
+        "object": (at.MapTensor, "_stored_type", "FutureTensor"),
+    }
+    with at.Checkpointer(tmp_path) as checkpoints:
+        commit(checkpoints, 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(*newer[part])
+            commit(checkpoints, 2, state_of(2) | {"table": at.MapTensor("int64", "float32", ())})
+        with pytest.raises(at.FormatError, match="upgrade asynctensor"):
+            restored(checkpoints, fallback=True)
+
+
+def test_a_flipped_version_in_a_data_file_is_damage(tmp_path):
+    with at.Checkpointer(tmp_path) as checkpoints:
+        commit(checkpoints, 1)
+        commit(checkpoints, 2)
+        (file,) = data_files(checkpoints.path(2))
+        file.write_bytes(file.read_bytes().replace(b'version":"1"', b'version":"3"'))
+        with pytest.warns(RuntimeWarning, match="step 2 .* is damaged"):
+            assert restored(checkpoints, fallback=True)[0] == 1

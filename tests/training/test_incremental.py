@@ -9,6 +9,7 @@ import pytest
 
 import asynctensor as at
 from asynctensor._formats import manifest
+from asynctensor._runtime.job import Job
 from asynctensor._training import content_hash
 from asynctensor._trees.objects import KEPT, revivers
 from tests.support import KIB, MIB, assert_same, noise
@@ -134,12 +135,17 @@ class Log:
         self.parts = list(parts)
         self.previous = []
 
-    def _stored_state(self, previous=None):
-        self.previous.append(previous)
-        kept = previous["count"] if previous and len(self.parts) % 4 != 1 else 0
-        state = {f"part{n}": KEPT if n < kept else part.copy() for n, part in enumerate(self.parts)}
-        state["count"] = len(self.parts)
-        return at.get_context("cpu").submit(lambda: state)
+    def _stored_state(self, previous):
+        parts = [part.copy() for part in self.parts]
+
+        def steps():
+            yield from job.until(previous)
+            self.previous.append(before := previous.result())
+            kept = before["count"] if before and len(parts) % 4 != 1 else 0
+            return {f"part{n}": KEPT if n < kept else part for n, part in enumerate(parts)} | {"count": len(parts)}
+
+        (job := Job("the log's snapshot")).start(steps())
+        return at.Transfer(job)
 
 
 @pytest.fixture
@@ -164,7 +170,7 @@ def test_an_object_s_deltas_outlive_the_steps_that_wrote_them(tmp_path, log):
             assert_log(checkpoints, log)
             log.parts.append(noise(KIB, step))
     assert wrote_base == [True, False, False, False, True, False]
-    assert log.previous[:2] == [None, {"part0": KEPT, "count": 1}]
+    assert log.previous[:2] == [{}, {"part0": KEPT, "count": 1}]
     assert len(data_files(checkpoints.path(5))) == 4  # the links to the first chain are gone
 
 
@@ -188,7 +194,7 @@ def test_an_object_gets_no_previous_that_cannot_be_reached(tmp_path, log, monkey
             log = Log([noise(KIB, 5)])
         log.parts.append(noise(KIB))
         commit(checkpoints, 1, {"log": log})
-        assert log.previous[-1] is None
+        assert log.previous[-1] == {}
         assert_log(checkpoints, log)
 
 

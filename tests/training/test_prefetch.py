@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import asynctensor as at
-from tests.support import KIB, assert_same, eventually, held_stream, to_numpy
+from tests.support import KIB, assert_same, eventually, held_stream, pattern, to_numpy
 
 KINDS = ["sync", "async"]
 
@@ -80,6 +80,16 @@ async def test_batches_arrive_in_order(place, kind):
     assert at.as_tensor(batches[0]["x"]).place == place
     assert len(source.threads) == 1
     assert (source.threads == {threading.get_ident()}) == (kind == "async")
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+def test_scalars_and_empty_arrays(place, convert):
+    scalar, empty, hollow, usual = (pattern(shape, "int16") for shape in [(), (0,), (2, 0, 3), (3,)])
+    batches = [[scalar], [empty], [hollow, usual, scalar], [empty, hollow]]
+    source = [list(map(convert, batch)) for batch in batches]
+    for arrived, batch in zip(at.prefetch(source, place), batches, strict=True):
+        for actual, expected in zip(arrived, batch, strict=True):
+            assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("depth", [1, 2, 20])

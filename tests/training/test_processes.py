@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -103,6 +104,32 @@ def test_sigkill_at_any_moment_leaves_a_whole_step(tmp_path):
     with checkpoints:
         commit(checkpoints, 0)
     assert len([each for each in tmp_path.rglob("*") if each.is_file()]) == 3  # with the lock
+
+
+def test_a_save_takes_the_lock_again_after_the_root_was_copied(tmp_path):
+    root, rival = tmp_path / "run", START + "at.Checkpointer(sys.argv[1]).save(9, {}).result()"
+    with at.Checkpointer(root) as checkpoints:
+        commit(checkpoints, 1)
+        shutil.copytree(root, tmp_path / "backup")
+        commit(checkpoints, 2)
+        assert "Locked by another process" in run_python(rival, root).stderr
+
+
+def test_a_writer_that_has_lost_the_lock_to_another_does_not_save(tmp_path):
+    code = START + "(rival := at.Checkpointer(sys.argv[1])).save(9, {}).result().result(); print(flush=True); input()"
+    root = tmp_path / "run"
+    with at.Checkpointer(root) as checkpoints:
+        commit(checkpoints, 1)
+        shutil.copytree(root, tmp_path / "backup")
+        with subprocess.Popen(
+            [sys.executable, "-c", code, root], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as rival:
+            assert rival.stdout.readline()
+            with pytest.raises(BlockingIOError, match="only one Checkpointer"):
+                commit(checkpoints, 2)
+            rival.communicate(b"\n")
+        commit(checkpoints, 3)
+    assert checkpoints.steps() == [1, 9, 3]
 
 
 def test_a_fork_during_a_save(tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import torch
 
 import asynctensor as at
 from asynctensor._engine import write_plan
+from asynctensor._interop.frameworks import TENSOR
+from asynctensor._runtime.settings import cpu_quota
 from asynctensor._training import host_memory, snapshot, spare_memory
 from tests.support import KIB, MIB, assert_same, held_stream, noise, pattern
 from tests.training.helpers import commit, held_writes, on, restored, state_of
@@ -63,13 +66,14 @@ def test_a_later_transfer_from_another_stream_waits_for_the_snapshot(tmp_path, s
 
 
 @pytest.mark.parametrize("mode", ["device", "host", "none"])
-def test_the_state_may_change_once_save_is_back(tmp_path, device, mode):
+def test_the_state_may_change_once_save_is_back(tmp_path, device, mode, monkeypatch):
     before = noise(3 * MIB)
     state = {"device": on(device, before), "host": before.copy()}
     with at.Checkpointer(tmp_path, snapshot=mode) as checkpoints:
-        checkpoints.save(1, state).result()
-        state["host"][:] = 0
-        at.tensor_copy(state["host"], out=state["device"]).result()
+        with nullcontext() if mode == "none" else held_writes(monkeypatch):
+            checkpoints.save(1, state).result(60)
+            state["host"][:] = 0
+            at.tensor_copy(state["host"], out=state["device"]).result(60)
         for array in restored(checkpoints)[1].values():
             assert_same(array, before)
 
@@ -181,20 +185,47 @@ def test_a_full_host_falls_back_to_streaming(tmp_path, monkeypatch):
             assert_same(array, noise(64 * KIB, seed))
 
 
-def test_spare_host_memory_heeds_the_control_group(tmp_path):
-    files = {
-        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n",
+CONTROL_GROUPS = {
+    "version 2": {
         "proc/self/cgroup": "0::/job/task\n",
         "groups/job/task/memory.max": "max\n",
         "groups/job/memory.max": "5000\n",
         "groups/job/memory.current": "4000\n",
         "groups/job/memory.stat": "anon 1000\nactive_file 1000\ninactive_file 2000\n",
-    }
+    },
+    "version 1": {
+        "proc/self/cgroup": "5:cpu,cpuacct:/other\n4:memory:/job/task\n0::/\n",
+        "groups/memory/job/task/memory.limit_in_bytes": "9223372036854771712\n",
+        "groups/memory/job/task/memory.usage_in_bytes": "4000\n",
+        "groups/memory/job/memory.limit_in_bytes": "5000\n",
+        "groups/memory/job/memory.usage_in_bytes": "4000\n",
+        "groups/memory/job/memory.stat": "active_file 0\ntotal_active_file 1000\ntotal_inactive_file 2000\n",
+    },
+    "version 1 in a container": {
+        "proc/self/cgroup": "4:memory:/docker/0123\n",
+        "groups/memory/memory.limit_in_bytes": "5000\n",
+        "groups/memory/memory.usage_in_bytes": "1000\n",
+    },
+}
+
+
+@pytest.mark.parametrize("kind", CONTROL_GROUPS)
+def test_spare_host_memory_heeds_the_control_group(tmp_path, kind):
+    files = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n", **CONTROL_GROUPS[kind]}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert spare_memory.spare_on_host(tmp_path / "proc", tmp_path / "groups") == 3000
     assert spare_memory.spare_on_host(tmp_path / "proc", tmp_path / "none") == 6000 * KIB
+
+
+def test_a_cpu_quota_of_version_1(tmp_path):
+    (group := tmp_path / "cpu" / "job").mkdir(parents=True)
+    (tmp_path / "self").write_text("5:cpu,cpuacct:/job/task\n")
+    for folder, quota in ((group.parent, "-1"), (group, "150000")):
+        (folder / "cpu.cfs_quota_us").write_text(quota)
+        (folder / "cpu.cfs_period_us").write_text("100000")
+    assert cpu_quota(str(tmp_path), str(tmp_path / "self")) == 1.5
 
 
 def test_a_state_may_grow_and_shrink(tmp_path, place):
@@ -243,11 +274,19 @@ def test_each_device_has_its_own_snapshot(tmp_path, sim):
             assert_same(array, noise(KIB, index))
 
 
-def test_jax_arrays_need_no_copy(tmp_path, monkeypatch):
+def test_jax_arrays_on_a_device_are_copied(tmp_path, sim, monkeypatch):
+    monkeypatch.setattr(snapshot, "JAX", TENSOR)  # JAX has no arrays on the simulated device
+    weights = on("sim:0", noise(KIB))
+    with at.Checkpointer(tmp_path) as checkpoints, held_writes(monkeypatch):
+        checkpoints.save(0, weights).result(60)
+        assert sim.memory_in_use() == 2 * KIB
+
+
+def test_jax_arrays_on_the_host_need_no_copy(tmp_path, monkeypatch):
     jax = pytest.importorskip("jax")
     monkeypatch.setattr(host_memory, "HostBlock", None)
     with at.Checkpointer(tmp_path) as checkpoints:
-        weights = jax.numpy.arange(1000.0) * 2
+        weights = jax.numpy.arange(1000.0, device=jax.devices("cpu")[0]) * 2
         with held_writes(monkeypatch):
             checkpoints.save(0, weights).result(60)
             jax.jit(lambda x: x + 1, donate_argnums=0)(weights).block_until_ready()

@@ -14,6 +14,7 @@ from asynctensor._formats.safetensors_writer import Entry
 from asynctensor._interop.capture import Captured, capture
 from asynctensor._interop.results import after_cast, cast_dtype
 from asynctensor._io.tree_reader import DEVICE_SUFFIX
+from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.steps import Steps
 from asynctensor._trees.describe import describe
@@ -33,14 +34,24 @@ class Payload:
     entries: list[Entry]
     regions: list[Region]
     fetch: Fetch | None = field(default=None, kw_only=True)
+    _tree: tuple[Any] | None = field(default=None, kw_only=True)
 
     @property
     def nbytes(self) -> int:
         return sum(entry.nbytes for entry in self.entries)
 
+    def tree(self) -> Any:
+        """The description of the skeleton, made once. Raises TypeError for what a file cannot hold."""
+        if self._tree is None:
+            self._tree = (describe(self.skeleton),)
+        return self._tree[0]
+
     def description(self) -> tuple[Any] | None:
-        """Raises TypeError for what a file cannot hold. A plain dict of arrays needs none."""
-        return None if is_flat(self.skeleton) else (describe(self.skeleton),)
+        """As `tree`, but a plain dict of arrays needs none."""
+        return None if is_flat(self.skeleton) else (self.tree(),)
+
+    def with_regions(self, regions: list[Region]) -> "Payload":
+        return Payload(self.skeleton, self.entries, regions, _tree=self._tree)
 
 
 class ObjectState(NamedTuple):
@@ -55,7 +66,7 @@ class ObjectState(NamedTuple):
 class CapturedPayload(Payload):
     """Made on the caller's thread. Then `enlist` it in a job, and run `prepare` first in that job.
 
-    A checkpoint takes the parts of those two in its own time: `claim`, `ask_objects` and `complete`.
+    A checkpoint takes the parts of those two in its own time: `ask_objects`, `claim` and `complete`.
     """
 
     def __init__(self, tree: Any, dtype: Any = None) -> None:
@@ -102,17 +113,30 @@ class CapturedPayload(Payload):
         if tracked:
             places = self.captured.places
             track(job, [place for place in places if not place.is_host] or places)
+        self.ask_objects(job, {})
         self.claim(job, path)
-        self.ask_objects({})
 
     def claim(self, job: Job[Any], path: str | None) -> None:
         job.total_bytes = self.nbytes
         if not order.claim(job, reads=self.regions, path=path, writes_path=True):
             self._note_versions()
 
-    def ask_objects(self, previous: Mapping[str | None, Mapping[str, Any]]) -> None:
-        """Have each stored object start its snapshot. `previous` is by name."""
-        self._states = [value._stored_state(previous.get(name))._job for name, _, value in self._objects]
+    def ask_objects(self, job: Job[Any], previous: Mapping[str | None, Future[Mapping[str, Any]]]) -> None:
+        """Have each stored object queue its snapshot, at the call. `previous` is by name.
+
+        Before `claim`, or a call from another thread could come before the snapshot and yet wait for `job`.
+        """
+        states = self._states
+
+        def abandon() -> None:  # or an object would wait for ever for its `previous`
+            while states:
+                states.pop().cancel()
+            for future in previous.values():
+                future.set({})
+
+        job.on_end.append(abandon)
+        for name, _, value in self._objects:
+            states.append(value._stored_state(previous.get(name))._job)
 
     def _note_versions(self) -> None:
         if not self._versions_noted:
@@ -136,11 +160,12 @@ class CapturedPayload(Payload):
         self.regions = list(self.captured.regions)
         for (name, branch, _), state in zip(self._objects, self._states, strict=True):
             self._add_state(name, branch, (yield from job.follow(state)))
-        self._states = []
+        self._states.clear()
         job.total_bytes = self.nbytes
 
     def _add_state(self, name: str | None, branch: Branch, state: dict[str, Any]) -> None:
         inner = capture(state, CallerStreams())
+        self._tree = None
         branch.keys = inner.skeleton.keys
         # A description ignores the numbers of slots.
         branch.children = [Slot(0) if child is KEPT else child for child in inner.skeleton.children]

@@ -4,6 +4,7 @@ Each save to a root has a serial number, which all its files have in their names
 of commits, damaged ones included, and tells a step's files from leftovers.
 """
 
+import errno
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -18,10 +19,10 @@ from asynctensor._trees.describe import skeleton_of
 
 OpenFiles: TypeAlias = Callable[[Sequence[Location]], Steps[list[OpenFile]]]
 
-_SERIAL = "([0-9]{8}|[1-9][0-9]{8,18})"
-_MANIFEST = re.compile(rf"manifest-{_SERIAL}\.json")
-_DATA = re.compile(rf"tensors-{_SERIAL}-[0-9]{{4,}}\.safetensors")
-_TEMPORARY = re.compile(rf"\.(?:manifest|tensors)-{_SERIAL}[-.].*\.[0-9a-f]{{12}}\.tmp")
+NUMBER = "([0-9]{8}|[1-9][0-9]{8,18})"  # a step or a serial number, in a name
+_MANIFEST = re.compile(rf"manifest-{NUMBER}\.json")
+_DATA = re.compile(rf"tensors-{NUMBER}-[0-9]{{4,}}\.safetensors")
+_TEMPORARY = re.compile(rf"\.(?:manifest|tensors)-{NUMBER}[-.].*\.[0-9a-f]{{12}}\.tmp")
 
 
 def manifest_name(serial: int) -> str:
@@ -56,13 +57,18 @@ def check_identity(file: OpenFile, listed: DataFile) -> None:
         raise FormatError(f"{file.source.name} is not the file that its step was saved with; it has been replaced")
 
 
+def _names_no_file(error: OSError) -> bool:
+    """Whether the name is gone, or is a folder or a broken link. Other faults may pass, or lie with the reader."""
+    return isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError) or error.errno == errno.ELOOP
+
+
 def open_step(folder: Location, name: str, open_files: OpenFiles) -> Steps[Catalog]:
-    """Raises FileNotFoundError if the manifest `name` is gone, and FormatError if only a file of it is."""
-    contents = yield from call(folder.pool, read_manifest, folder.child(name))
+    """Raises FileNotFoundError if the manifest `name` is not listed, and FormatError if it or a file is missing."""
     try:
+        contents = yield from call(folder.pool, read_manifest, folder.child(name))
         files = yield from open_files([folder.child(file.name) for file in contents.files])
-    except (FileNotFoundError, IsADirectoryError) as error:
-        if name not in (yield from call(folder.pool, folder.list)):
+    except OSError as error:
+        if not _names_no_file(error) or name not in (yield from call(folder.pool, folder.list)):
             raise
         raise FormatError(f"the step in {folder.name} is damaged: one of its files is missing ({error})") from None
     try:

@@ -48,6 +48,7 @@ class Job(Generic[T]):
         self.after: list[tuple[Job[Any], Future[Any]]] = []
         self.on_release: list[Callable[[], object]] = []
         self.on_end: list[Callable[[], object]] = []
+        self.waiters: list[object] = []  # an entry for each caller that will be given the outcome
         self.done_bytes = 0
         self.total_bytes = 0
         self.runs_user_code = False  # its failure keeps its traceback
@@ -162,6 +163,10 @@ class Job(Generic[T]):
         yield other.outcome
         self.cancellation.remove_callback(other.cancel)
         return other.collect()
+
+    @property
+    def has_unseen_failure(self) -> bool:
+        return self._uncollected is not None
 
     def mark_collected(self) -> None:
         """Its failure reaches the user another way, so it need not be logged."""

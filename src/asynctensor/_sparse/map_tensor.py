@@ -15,6 +15,8 @@ from asynctensor._engine.region import Shape
 from asynctensor._errors import MismatchError
 from asynctensor._interop.capture import Captured
 from asynctensor._interop.results import Results
+from asynctensor._runtime.arguments import whole_number
+from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import MIB
 from asynctensor._runtime.steps import Steps, call
@@ -33,7 +35,7 @@ from asynctensor._sparse.arguments import (
 from asynctensor._sparse.calls import Calls, Work
 from asynctensor._sparse.delivery import Slices, WholeExport
 from asynctensor._sparse.export import ExportData
-from asynctensor._sparse.options import checked_options, whole_number
+from asynctensor._sparse.options import checked_options
 from asynctensor._sparse.row_moves import as_block
 from asynctensor._sparse.table import MODIFIED, UNCHANGED, Table
 
@@ -75,10 +77,10 @@ class MapTensor:
         options = checked_options(key_dtype, value_dtype, value_shape, default_value, *filters, seed)
         self._adopt(Table(options, usable_place(place)))
 
-    def _adopt(self, table: Table, origin: object = None) -> None:
+    def _adopt(self, table: Table) -> None:
         self._table, self._options = table, table.options
         self._calls = Calls(table.rows.place)
-        self._history = stored.History(table, origin)
+        self._history = stored.History(table)
 
     @classmethod
     def from_export(cls, data: Any, **options: Any) -> Transfer["MapTensor"]:
@@ -200,7 +202,7 @@ class MapTensor:
 
     def reserve(self, n: int) -> Transfer[None]:
         """Make room for ``n`` keys in all, so that the table need not grow until it has that many."""
-        return self._start("reserve", partial(self._table.reserve, count=whole_number("n", n, 0)))
+        return self._start("reserve", partial(self._table.reserve, count=whole_number("n", n, least=0)))
 
     def export(self, incremental: bool = False) -> Transfer[ExportData]:
         """Every row, or with ``incremental`` the keys modified or erased since the last export.
@@ -216,7 +218,7 @@ class MapTensor:
         All slices show the table as it is at this call, while other calls go on. The statuses are
         reset when the last slice is handed over, so stopping before it loses no change.
         """
-        return Slices(self._table, self._calls, bool(incremental), whole_number("rows", rows, 1))
+        return Slices(self._table, self._calls, bool(incremental), whole_number("rows", rows, least=1))
 
     def keys(self) -> Transfer[npt.NDArray[Any]]:
         """The keys that have a row, in the order of ``values`` and ``statuses``."""
@@ -250,14 +252,19 @@ class MapTensor:
 
     # What `save` and `load` need.
 
-    def _stored_state(self, previous: Mapping[str, Any] | None = None) -> Transfer[dict[str, Any]]:
-        return self._start("snapshot", partial(self._history.state, previous=dict(previous or {})))
+    def _stored_state(self, previous: Future[Mapping[str, Any]] | None = None) -> Transfer[dict[str, Any]]:
+        def work(route: Route) -> Steps[dict[str, Any]]:
+            if previous is not None:
+                yield from route.job.until(previous)
+            return (yield from self._history.state(route, {} if previous is None else previous.result()))
+
+        return self._start("snapshot", work)
 
     @classmethod
     def _from_stored_state(cls, state: Mapping[str, Any], place: Any) -> "MapTensor":
         """Blocks, so not on a loop's thread."""
         table, rows = stored.rebuilt(state, usable_place(place))
         new = cls.__new__(cls)
-        new._adopt(table, state.get("token"))
+        new._adopt(table)
         new._start("restore", partial(stored.write_rows, table, rows)).result()
         return new

@@ -1,13 +1,13 @@
 """What a table is made with, checked."""
 
 import math
-import operator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from asynctensor._engine.region import Shape
+from asynctensor._runtime.arguments import whole_number
 from asynctensor.layout._dims import checked_shape
 from asynctensor.layout._dtypes import DType, as_dtype
 
@@ -50,19 +50,11 @@ def checked_options(
         values,
         checked_shape(value_shape),
         _checked_default(default_value, values),
-        max(1, whole_number("permit_filter_value", permit_filter_value)),
-        None if evict_filter_value is None else whole_number("evict_filter_value", evict_filter_value, 0),
+        max(1, whole_number("permit_filter_value", permit_filter_value)),  # any lower value means off, too
+        None if evict_filter_value is None else whole_number("evict_filter_value", evict_filter_value, least=0),
         bool(refresh_on_read),
         whole_number("seed", seed),
     )
-
-
-def whole_number(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r:.80}; it must be a whole number")
-    if least is not None and value < least:
-        raise ValueError(f"{name} is {value}; it must be at least {least}")
-    return operator.index(value)
 
 
 def _checked_default(value: Any, dtype: DType) -> Any:

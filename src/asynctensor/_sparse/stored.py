@@ -6,7 +6,6 @@ Positions are kept exactly, so a table that is rebuilt goes on as the original w
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy.typing as npt
 
 from asynctensor._devices.place import Place
 from asynctensor._engine.pipeline import Route
-from asynctensor._errors import AsyncTensorError, FormatError
+from asynctensor._errors import AsyncTensorError, FormatError, NewerFormat
 from asynctensor._runtime.steps import Steps
 from asynctensor._sparse.index import ABSENT, Positions
 from asynctensor._sparse.key_table import KeyTable
@@ -25,6 +24,17 @@ from asynctensor._trees.objects import KEPT
 
 VERSION = 1
 _MOST_DELTAS = 16  # arbitrary: each is another file to keep, and to open in a restore
+# The stored names of version 1, which stay as they are whatever becomes of `Options`.
+_OPTIONS = (
+    "key_dtype",
+    "value_dtype",
+    "value_shape",
+    "default_value",
+    "permit_filter_value",
+    "evict_filter_value",
+    "refresh_on_read",
+    "seed",
+)
 _COUNTERS = {"clock": 2**63, "period": 2**32, "exported": 2**32}  # with their bounds
 
 
@@ -38,14 +48,11 @@ class History:
     A state's token names this object and the epoch that the state ended.
     """
 
-    def __init__(self, table: Table, origin: object = None) -> None:
+    def __init__(self, table: Table) -> None:
         self._table = table
-        self._origin = origin  # the token of the state that the table was rebuilt from, as epoch 0
         self._name = os.urandom(12).hex()
 
     def _epoch_of(self, token: object) -> int | None:
-        if isinstance(self._origin, str) and token == self._origin:
-            return 0
         name, _, epoch = str(token).rpartition(":")
         return int(epoch) if name == self._own_name else None
 
@@ -108,7 +115,7 @@ def _plain_values(table: Table) -> dict[str, Any]:
     default = options.default_value
     return {
         "version": VERSION,
-        **vars(options),
+        **{name: getattr(options, name) for name in _OPTIONS},
         "key_dtype": options.key_dtype.name,
         "value_dtype": options.value_dtype.name,
         "value_shape": ",".join(map(str, options.value_shape)),
@@ -127,7 +134,7 @@ def rebuilt(state: Mapping[str, Any], place: Place) -> tuple[Table, list[StoredR
     """A table that has all but its rows, and the rows for `write_rows`. Raises FormatError for a bad state."""
     version = state.get("version")
     if type(version) is int and version > VERSION:
-        raise FormatError(f"a stored MapTensor has version {version}, and this reads {VERSION}; upgrade asynctensor")
+        raise NewerFormat(f"a stored MapTensor has version {version}, and this reads {VERSION}; upgrade asynctensor")
     try:
         _number(state, "version", VERSION, VERSION + 1)
         table = Table(_options(state), place)
@@ -145,7 +152,7 @@ def rebuilt(state: Mapping[str, Any], place: Place) -> tuple[Table, list[StoredR
 
 
 def _options(state: Mapping[str, Any]) -> Options:
-    given = {field.name: _entry(state, field.name) for field in fields(Options)}
+    given = {name: _entry(state, name) for name in _OPTIONS}
     for name in ("key_dtype", "value_dtype", "value_shape"):
         if type(given[name]) is not str:
             raise ValueError(f"{name!r} is {given[name]!r:.80}, which is not a string")

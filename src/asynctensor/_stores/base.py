@@ -87,6 +87,7 @@ class Location(ABC):
     name: str  # for messages, so without secrets
     key: str  # equal for two names of one file, and a prefix of `key + "/"` for what a folder holds
     basename: str
+    is_local = False  # on this machine's filesystem, where an open file takes a descriptor
     pool: ThreadPool = filesystem
 
     @abstractmethod
@@ -142,6 +143,9 @@ class Location(ABC):
         """Make this another name for the file `existing`. False if the store cannot."""
         return False
 
-    def lock(self) -> Callable[[], None]:
-        """Take this lock file, or raise BlockingIOError. Gives the function that lets it go."""
-        return lambda: None
+    def lock(self) -> tuple[Callable[[], None], Callable[[], None]]:
+        """Take this lock file, or raise BlockingIOError. Gives functions that take it again, and that let it go.
+
+        A process loses the lock, unawares, when it closes any descriptor of the file.
+        """
+        return lambda: None, lambda: None

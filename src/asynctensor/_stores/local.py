@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable
@@ -15,9 +16,14 @@ from asynctensor._stores.base import Location, Sink, Source
 from asynctensor._stores.file_object import FileSink, SequentialFileSource
 from asynctensor._stores.local_sink import LocalSink
 from asynctensor._stores.local_source import LocalSource
+from asynctensor._stores.pipe import Pipe
+
+_DESCRIPTOR_FOLDER = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
 
 
 class LocalPath(Location):
+    is_local = True
+
     def __init__(self, path: str, name: str | None = None) -> None:
         if not path or "\0" in path:
             raise ValueError(f"{path!r} is not a path")
@@ -38,30 +44,33 @@ class LocalPath(Location):
 
     def open(self) -> Source:
         with syscalls.naming(self.name):
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                mode = os.fstat(descriptor).st_mode
-                if stat.S_ISDIR(mode):
-                    raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-                if stat.S_ISREG(mode):
+            mode = os.stat(self.path).st_mode
+            if stat.S_ISDIR(mode):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+            if stat.S_ISREG(mode):
+                descriptor = os.open(self.path, os.O_RDONLY)
+                try:
                     return LocalSource(descriptor, self.path, self.name)
-            except BaseException:
-                syscalls.close_quietly(descriptor)
-                raise
-        return SequentialFileSource(os.fdopen(descriptor, "rb", buffering=0), self.name, owned=True)
+                except BaseException:
+                    syscalls.close_quietly(descriptor)
+                    raise
+        return SequentialFileSource(Pipe(self.path, self.name, os.O_RDONLY), self.name, owned=True)
 
     def create(self, size: int, *, durable: bool) -> Sink:
-        if self._is_device_or_pipe():  # renaming over /dev/null would replace it
-            return FileSink(open(self.path, "wb", buffering=0), self.name, durable=False, owned=True)
-        return LocalSink(os.path.realpath(self.path), self.name, size, durable=durable)
+        if self.is_replaceable():
+            return LocalSink(os.path.realpath(self.path), self.name, size, durable=durable)
+        if os.path.isfile(self.path):
+            return FileSink(open(self.path, "wb", buffering=0), self.name, durable=durable, owned=True)
+        return FileSink(Pipe(self.path, self.name, os.O_WRONLY), self.name, durable=False, owned=True)
 
     def create_for_pieces(self, size: int) -> LocalSink:
         """A file to write in any order and read back, through the page cache."""
-        if self._is_device_or_pipe():
-            raise OSError(errno.ESPIPE, "only a regular file can be written in pieces", self.name)
+        if not self.is_replaceable():
+            raise OSError(errno.ESPIPE, "only a regular file, by its name, can be written in pieces", self.name)
         return LocalSink(os.path.realpath(self.path), self.name, size, durable=True, allow_direct=False)
 
-    def _is_device_or_pipe(self) -> bool:
+    def is_replaceable(self) -> bool:
+        """Renaming would put a file in the place of /dev/null, and would never reach the holder of /dev/fd/3."""
         with syscalls.naming(self.name):
             try:
                 mode = os.stat(self.path).st_mode
@@ -69,7 +78,7 @@ class LocalPath(Location):
                 mode = stat.S_IFDIR if self.path.endswith("/") else stat.S_IFREG
             if stat.S_ISDIR(mode):
                 raise IsADirectoryError(errno.EISDIR, "Is a folder; name a file, or give shard_bytes")
-        return not stat.S_ISREG(mode)
+            return stat.S_ISREG(mode) and not _names_a_descriptor(self.path)
 
     def write_bytes(self, data: bytes, *, durable: bool) -> None:
         sink = LocalSink(self.path, self.name, len(data), durable=durable, allow_direct=False)
@@ -123,20 +132,29 @@ class LocalPath(Location):
             raise
         return True
 
-    def lock(self) -> Callable[[], None]:
+    def lock(self) -> tuple[Callable[[], None], Callable[[], None]]:
         # A forked worker would keep its dead parent's `flock`. `lockf` is per process, hence the set.
         key, held = os.path.realpath(self.path), _Locks.held
+
+        def take() -> None:
+            try:
+                with syscalls.naming(self.name):
+                    fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.EACCES):
+                    raise BlockingIOError(errno.EAGAIN, "Locked by another process", self.name) from None
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):  # the filesystem has no locks
+                    raise
+
         with _Locks.guard, syscalls.naming(self.name):
             if key in held:
                 raise BlockingIOError(errno.EAGAIN, "Locked by another writer in this process")
             descriptor = os.open(key, os.O_CREAT | os.O_RDWR, 0o666)
             try:
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):  # the filesystem has no locks
-                    os.close(descriptor)
-                    taken = error.errno in (errno.EAGAIN, errno.EACCES)
-                    raise (BlockingIOError(errno.EAGAIN, "Locked by another process") if taken else error) from None
+                take()
+            except OSError:
+                os.close(descriptor)
+                raise
             held.add(key)
 
         def unlock() -> None:
@@ -144,7 +162,16 @@ class LocalPath(Location):
                 syscalls.close_quietly(descriptor)
                 held.discard(key)
 
-        return unlock
+        return take, unlock
+
+
+def _names_a_descriptor(path: str) -> bool:
+    while os.path.islink(path):
+        folder = os.path.realpath(os.path.dirname(path))
+        if _DESCRIPTOR_FOLDER.fullmatch(folder):
+            return True
+        path = os.path.join(folder, os.readlink(path))
+    return False
 
 
 class _Locks:

@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any, Self, final
+from typing import Any, ParamSpec, Self, TypeVar, final
 
 import anyio
 
 from asynctensor._io.open_files import with_file_slot
 from asynctensor._io.tree_reader import TreeReader
+from asynctensor._runtime.arguments import whole_number
 from asynctensor._runtime.fork import keep_forever
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.steps import Steps, call
@@ -18,12 +20,42 @@ from asynctensor._runtime.transfer import Transfer
 from asynctensor._stores.local import LocalPath
 from asynctensor._stores.resolve import locate
 from asynctensor._training import restoring
-from asynctensor._training.arguments import whole_number
 from asynctensor._training.retention import Retention
 from asynctensor._training.root import Root, folder_name
 from asynctensor._training.saving import Save, raise_unseen_failure
 from asynctensor._training.snapshot import MODES, Mode
 from asynctensor._training.writer import Writer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LAST_STEP = 2**63 - 1
+
+
+class _ThisThread(threading.local):
+    is_in_a_call = False
+
+
+_this_thread = _ThisThread()
+
+
+def _not_reentrant(method: Callable[P, T]) -> Callable[P, T]:
+    """A signal handler that interrupts a call would find locks held, and a save half queued."""
+
+    @wraps(method)
+    def guarded(*args: P.args, **options: P.kwargs) -> T:
+        if _this_thread.is_in_a_call:
+            raise RuntimeError(
+                "a Checkpointer was called in the middle of another such call, probably by a signal handler; "
+                "let the handler set a flag, and save from the training loop"
+            )
+        try:
+            _this_thread.is_in_a_call = True
+            return method(*args, **options)
+        finally:
+            _this_thread.is_in_a_call = False
+
+    return guarded
 
 
 @final
@@ -68,6 +100,7 @@ class Checkpointer:
         self._options = (retention, snapshot, bool(incremental))
         self._own = _PerProcess(Writer(self._root, *self._options))
 
+    @_not_reentrant
     def save(self, step: int, state: Any) -> Transfer[Transfer[None]]:
         """Start to save the tree ``state``. The transfer is done when ``state`` may change again.
 
@@ -75,7 +108,7 @@ class Checkpointer:
         before it; if that failed and nobody has seen the error, this one raises it and saves nothing.
         """
         own = self._in_this_process()
-        save = Save(own.writer, whole_number("step", step, least=0), state)
+        save = Save(own.writer, _checked_step(step), state)
         with own.lock:
             stall, pending = save.start(own.unsettled())
             own.jobs += [stall, pending]
@@ -85,6 +118,7 @@ class Checkpointer:
         """Done when the saves so far are. It raises a failure that nobody has seen."""
         return self._after_saves(close=False)
 
+    @_not_reentrant
     def restore(
         self,
         step: int | None = None,
@@ -101,7 +135,7 @@ class Checkpointer:
         which may be a part of the tree, are filled in place. With ``fallback``, a damaged step is passed
         over with a warning. With no checkpoint, the transfer raises ``FileNotFoundError``.
         """
-        step = None if step is None else whole_number("step", step, least=0)
+        step = None if step is None else _checked_step(step)
         reader = TreeReader(place, framework=framework, out=out, keys=keys, restoring=True)
         root, writer = self._root, self._in_this_process().writer
         with Job[tuple[int, Any]](f"the restore from {root.name}") as job:
@@ -116,7 +150,7 @@ class Checkpointer:
 
     def path(self, step: int) -> Path | str:
         """The folder of a step, which ``load`` and ``open`` take: a ``Path``, or a string if it is a URL."""
-        name, location = folder_name(whole_number("step", step, least=0)), self._root.location
+        name, location = folder_name(_checked_step(step)), self._root.location
         if isinstance(location, LocalPath):
             return Path(location.path, name)
         return f"{os.fsdecode(self._given).rstrip('/')}/{name}"
@@ -153,6 +187,7 @@ class Checkpointer:
             self._own = _PerProcess(Writer(self._root, *self._options))
         return self._own
 
+    @_not_reentrant
     def _after_saves(self, *, close: bool) -> Transfer[None]:
         own = self._in_this_process()
         with own.lock, Job[None](f"the wait for the checkpoints in {self._root.name}") as job:
@@ -170,12 +205,16 @@ class _PerProcess:
         self.process = os.getpid()
         self.writer = writer
         self.jobs: list[Job[Any]] = []
-        self.lock = threading.RLock()  # a signal handler may save too
+        self.lock = threading.Lock()
 
     def unsettled(self) -> list[Job[Any]]:
         """The jobs that are running, or have failed without anyone seeing it."""
-        self.jobs = [job for job in self.jobs if not job.outcome.done() or job._uncollected is not None]
+        self.jobs = [job for job in self.jobs if not job.outcome.done() or job.has_unseen_failure]
         return list(self.jobs)
+
+
+def _checked_step(step: Any) -> int:
+    return whole_number("step", step, least=0, most=_LAST_STEP)
 
 
 def _settle(earlier: Sequence[Job[Any]], closing: Writer | None) -> Steps[None]:

@@ -1,5 +1,6 @@
 """`prefetch`: the consumer's side, which takes batches in order and asks for the next."""
 
+import sys
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any, Self, final
@@ -8,9 +9,9 @@ import anyio.lowlevel
 
 from asynctensor._devices.place import Place
 from asynctensor._devices.registry import usable_place
+from asynctensor._runtime.arguments import whole_number
 from asynctensor._runtime.job import blocks_until
 from asynctensor._runtime.loops import until_done
-from asynctensor._training.arguments import whole_number
 from asynctensor._training.feeding import Feed, Turn
 
 # How often the loop may run, before a step hogs it, for an async source that has its next batch at hand. Arbitrary.
@@ -26,7 +27,7 @@ def prefetch(iterable: Iterable[Any] | AsyncIterable[Any], place: Any, *, depth:
     """
     if not (isinstance(iterable, Iterable | AsyncIterable) or hasattr(iterable, "__getitem__")):
         raise TypeError(f"prefetch takes a sync or async iterable of batches, not a {type(iterable).__name__}")
-    return Batches(iterable, usable_place(place), whole_number("depth", depth, least=1))
+    return Batches(iterable, usable_place(place), whole_number("depth", depth, least=1, most=sys.maxsize))
 
 
 @final

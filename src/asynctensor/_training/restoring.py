@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from asynctensor._errors import FormatError
+from asynctensor._errors import FormatError, NewerFormat
 from asynctensor._interop.destinations import listed
 from asynctensor._io import step_folder
 from asynctensor._io.discover import open_files
@@ -33,6 +33,8 @@ def restore(
         commit = candidates[-1]
         try:
             state = yield from _read(job, root, commit, reader)
+        except NewerFormat:  # not damage: a run that went on from an older step would have `keep` remove this one
+            raise
         except (FormatError, OSError) as error:
             commits = yield from call(root.pool, root.commits)
             if commit not in commits:  # replaced or removed while it was being read
@@ -72,5 +74,7 @@ def _read(job: Job[Any], root: Root, commit: Commit, reader: TreeReader) -> Step
     catalog = yield from step_folder.open_step(root.folder(commit.step), name, open_files)
     try:
         return (yield from reader.read(job, catalog))
+    except FileNotFoundError as error:  # which a program would take as leave to start afresh
+        raise FormatError(f"step {commit.step} of {root.name} lost a file while it was read ({error})") from None
     finally:
         yield from call(root.pool, catalog.close)

@@ -1,15 +1,17 @@
 """The steps under a Checkpointer's root: which are committed, in what order, and how they are removed. All blocks."""
 
+import errno
+import os
 import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from asynctensor._io import step_folder
 from asynctensor._stores.base import Location
 from asynctensor._stores.local import LocalPath
 
-_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})")
+_FOLDER = re.compile(f"step-{step_folder.NUMBER}")
 _LOCK_NAME = ".checkpointer.lock"
 _MOST_SCANS = 4
 
@@ -64,19 +66,37 @@ class Root:
                 break
         return commits_in(listing)
 
-    def lock(self) -> Callable[[], None]:
+    def lock(self) -> tuple[Callable[[], None], Callable[[], None]]:
+        """Gives functions that take the lock again, and that let it go."""
         self.location.make_folder(durable=True)
+        with self._one_writer():
+            take_again, unlock = self.location.child(_LOCK_NAME).lock()
+        return self._one_writer()(take_again), unlock
+
+    @contextmanager
+    def _one_writer(self) -> Iterator[None]:
         try:
-            return self.location.child(_LOCK_NAME).lock()
+            yield
         except BlockingIOError as error:
             reason = f"{error.strerror}; only one Checkpointer at a time may save to a root, though any may restore"
             raise BlockingIOError(error.errno, reason, self.name) from None
 
+    def _is_link(self, step: int) -> bool:
+        """What it leads to belongs to another run, or to another step."""
+        folder = self.folder(step)
+        return isinstance(folder, LocalPath) and os.path.islink(folder.path)
+
+    def check_may_save(self, step: int) -> None:
+        if self._is_link(step):
+            folder = self.folder(step)
+            reason = f"Is a symlink, and a save would replace the step in {folder.key}; remove the link first"
+            raise FileExistsError(errno.EEXIST, reason, folder.name)
+
     def clear(self, step: int, names: Iterable[str], *, spare: int | None) -> None:
         """Remove those of a folder's `names` that are ours, except the files of the save `spare`."""
+        if self._is_link(step):
+            return
         folder = self.folder(step)
-        if not folder.key.startswith(self.location.key.rstrip("/") + "/"):
-            return  # a symlink to a step of some other run
         doomed = sorted((serial, name) for name in names if (serial := step_folder.serial_of(name)) is not None)
         manifests = [name for serial, name in doomed if serial != spare and step_folder.is_manifest(name)]
         for name in manifests:  # oldest first, or an older save could come to light

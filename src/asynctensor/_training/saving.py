@@ -1,6 +1,6 @@
 """One save, from the call to the commit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,8 @@ from asynctensor._engine.pipeline import Countdown, Route
 from asynctensor._formats.manifest import DataFile
 from asynctensor._io.images import check_fits
 from asynctensor._io.open_files import with_file_slot
-from asynctensor._io.payload import CapturedPayload, Payload
+from asynctensor._io.payload import CapturedPayload
+from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.steps import Steps, call
 from asynctensor._runtime.threads import unbounded
@@ -21,13 +22,12 @@ from asynctensor._training.draft import Draft
 from asynctensor._training.increments import Base
 from asynctensor._training.snapshot import take_snapshot
 from asynctensor._training.writer import Writer
-from asynctensor._trees.describe import describe
 
 
 def raise_unseen_failure(jobs: Sequence[Job[Any]]) -> None:
-    """Of jobs that have ended: the first failure that no caller has been given."""
+    """Of jobs that have ended: the first failure that no caller has been given, or is about to be."""
     for job in jobs:
-        if job._uncollected is not None:
+        if not job.waiters and job.has_unseen_failure:  # in this order, as a waiter leaves after it has collected
             job.collect()
 
 
@@ -64,6 +64,7 @@ class Save:
         self._source = source = CapturedPayload(state)
         check_fits("safetensors", source, {})
         self._objects = source.objects
+        self._previous = {name: Future[Mapping[str, Any]]() for name in self._objects}
         self._producers = {place: current_streams(place) for place in source.captured.places if not place.is_host}
 
     def start(self, earlier: Sequence[Job[Any]]) -> tuple[Job[Transfer[None]], Job[None]]:
@@ -74,39 +75,37 @@ class Save:
             self._job, self._stall = job, _Stall(job)
             track(self._stall.job, self._producers)
             job.after = [(each, each.outcome) for each in earlier]
+            source.ask_objects(job, self._previous)
             source.claim(job, root.folder(self._step).key)
             self._stall.job.total_bytes = job.total_bytes
             job.start(self._run(earlier), outlives_main=True)
         return self._stall.job, job
 
     def _run(self, earlier: Sequence[Job[Any]]) -> Steps[None]:
-        raise_unseen_failure(earlier)
-        del earlier
-        writer, pool = self._writer, self._writer.root.pool
-        if not writer.is_open:
-            yield from call(pool, writer.open)
-        draft = writer.new_draft(self._step)
+        writer, pool, draft = self._writer, self._writer.root.pool, None
         try:
+            raise_unseen_failure(earlier)
+            del earlier
+            if not writer.is_open:
+                yield from call(pool, writer.open)
+            draft = yield from call(unbounded, writer.new_draft, self._step)
             yield from self._capture(draft)
             steps = self._store(draft)
             yield from steps if pool is unbounded else with_file_slot(self._job, steps)
         except Exception as error:
-            yield from call(pool, draft.discard)
+            if draft is not None:
+                yield from call(pool, draft.discard)
             error.add_note(
                 f"Step {self._step} was not saved to {writer.root.name}; the earlier steps are as they were."
             )
             raise
-        try:
-            yield from call(pool, writer.retire, draft.commit)
-        except OSError as error:
-            error.add_note(f"Step {self._step} is saved, but older files in {writer.root.name} could not be removed.")
-            raise
+        yield from call(pool, writer.retire, draft.commit)
 
     def _capture(self, draft: Draft) -> Steps[None]:
         """Leaves in `_payload` what is to be stored: copies, or where there are none, the caller's own arrays."""
         job, source = self._job, self._source
         assert source is not None
-        reachable = yield from self._ask_objects(source, draft)
+        reachable = yield from self._give_previous(draft)
         yield from source.complete(job)
         self._states = source.object_states
         for state in self._states:
@@ -119,18 +118,19 @@ class Save:
         job.check()
         yield from take_snapshot(job, source, copies, self._producers, (lambda: None) if is_streamed else self._go_on)
         regions = [copies.get(self._ties.get(row, row), region) for row, region in enumerate(source.regions)]
-        self._payload = Payload(source.skeleton, source.entries, regions)
+        self._payload = source.with_regions(regions)
         self._marks = source.marks
         if not is_streamed:
             self._let_go()
 
-    def _ask_objects(self, source: CapturedPayload, draft: Draft) -> Steps[dict[str, DataFile]]:
+    def _give_previous(self, draft: Draft) -> Steps[dict[str, DataFile]]:
         """Not at the call, when the last step may still be on its way. Gives the files of the arrays they may keep."""
         if not self._objects:
             return {}
         base = self._writer.base
         previous, reachable = (yield from base.link_objects(self._job, draft, self._objects)) if base else ({}, {})
-        yield from call(unbounded, source.ask_objects, previous)
+        for name, future in self._previous.items():
+            future.set(previous.get(name, {}))
         return reachable
 
     def _go_on(self) -> None:
@@ -169,7 +169,7 @@ class Save:
         job.check()
         order = [entry.name for entry in entries] + [name for state in self._states for name in state.kept]
         ties = {entries[row].name: entries[first].name for row, first in self._ties.items()}
-        contents = yield from call(pool, draft.publish, order, ties, describe(payload.skeleton))
+        contents = yield from call(pool, draft.publish, order, ties, payload.tree())
         if writer.incremental:
             writer.base = Base(draft.folder, contents, trusted=True)
             writer.base.remember(self._objects, self._states)

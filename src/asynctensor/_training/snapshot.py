@@ -43,8 +43,9 @@ class SnapshotMemory:
     def assign(self, payload: CapturedPayload, files: Sequence[Sequence[int]]) -> tuple[dict[int, Region], bool]:
         """Where to copy each row of `files`, and whether any that may change is left without a copy. It may block."""
         regions, frameworks = payload.regions, payload.captured.frameworks
-        immutable = JAX if self._mode == "auto" else None
-        rows = [row for file in files for row in file if regions[row].nbytes and frameworks[row] is not immutable]
+        rows = [row for file in files for row in file if regions[row].nbytes]
+        if self._mode == "auto":  # JAX's cannot change, but on a device, holding one could keep it from being donated
+            rows = [row for row in rows if not (frameworks[row] is JAX and regions[row].place.is_host)]
         layout = (files, rows, [(each.place, each.shape, each.dtype) for each in payload.captured.regions])
         if self._last is not None and self._last[0] == layout:  # as in most saves, and the caller is waiting
             return self._last[1], False

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from asynctensor._errors import FormatError
 from asynctensor._io import step_folder
+from asynctensor._runtime.threads import logger
 from asynctensor._stores.base import Location
 from asynctensor._training.draft import Draft
 from asynctensor._training.increments import Base
@@ -15,7 +16,7 @@ from asynctensor._training.snapshot import Mode, SnapshotMemory
 
 
 class Writer:
-    """One job at a time uses it. `open`, `clear_leftovers`, `retire` and `close` block."""
+    """One job at a time uses it. `open`, `new_draft`, `clear_leftovers`, `retire` and `close` block."""
 
     def __init__(self, root: Root, retention: Retention, mode: Mode, incremental: bool) -> None:
         self.root = root
@@ -25,6 +26,7 @@ class Writer:
         self.leftovers: Listing = {}
         self._retention = retention
         self._unlock: Callable[[], object] | None = None
+        self._lock_again: Callable[[], None] = lambda: None
         self._serial = 0
         self._whole: dict[Commit, bool] = {}  # as far as is known
         self._stuck: set[int] = set()  # steps that could not be removed, as has been reported
@@ -34,7 +36,8 @@ class Writer:
         return self._unlock is not None
 
     def open(self) -> None:
-        unlock = weakref.finalize(self, self.root.lock())
+        self._lock_again, let_go = self.root.lock()
+        unlock = weakref.finalize(self, let_go)
         unlock.atexit = False
         try:
             listing = self.root.scan()
@@ -56,6 +59,12 @@ class Writer:
             unlock()
 
     def new_draft(self, step: int) -> Draft:
+        try:
+            self._lock_again()  # a copy of the root, made by this process, has dropped it
+        except BlockingIOError:
+            self.close()  # so that the next save looks at what the other writer has done
+            raise
+        self.root.check_may_save(step)
         self._serial += 1
         return Draft(self.root, Commit(self._serial, step))
 
@@ -72,15 +81,23 @@ class Writer:
                 self.root.clear(step, names, spare=step_folder.committed_serial(names))
 
     def retire(self, newest: Commit) -> None:
-        """After a commit: remove what it has replaced, the steps that have expired, and the rest of earlier ones."""
+        """After a commit: remove what it has replaced, the steps that have expired, and the rest of earlier ones.
+
+        A fault is only logged: the step is saved, and an error would cost the next save.
+        """
         self._whole[newest] = True
         root = self.root
-        listing = root.scan() if self._retention.keep else {newest.step: root.folder(newest.step).list()}
+        try:
+            listing = root.scan() if self._retention.keep else {newest.step: root.folder(newest.step).list()}
+        except OSError as error:
+            logger.warning(
+                "step %d is saved, but %s could not be listed to remove old files: %s", newest.step, root.name, error
+            )
+            return
         commits = [commit for commit in commits_in(listing) if commit <= newest]
         expired = self._retention.expired(commits, lambda commit: self._is_whole(commit, listing[commit.step]))
         self._whole = {commit: whole for commit, whole in self._whole.copy().items() if commit not in expired}
         spared = {commit.step: commit.serial for commit in commits if commit not in expired}
-        failure = None
         for step, names in listing.items():
             serials = {serial for name in names if (serial := step_folder.serial_of(name)) is not None}
             if serials <= {spared.get(step)} or max(serials) > newest.serial:  # the latter only where no lock works
@@ -88,11 +105,11 @@ class Writer:
             try:
                 root.clear(step, names, spare=spared.get(step))
             except OSError as error:
-                if step not in self._stuck:  # or one step that cannot be removed would fail every save
+                if step not in self._stuck:
                     self._stuck.add(step)
-                    failure = failure or error
-        if failure is not None:
-            raise failure
+                    logger.warning(
+                        "step %d is saved, but old files of step %d could not be removed: %s", newest.step, step, error
+                    )
 
     def _is_whole(self, commit: Commit, names: list[str]) -> bool:
         """As far as its manifest and any restore have shown. Its tensors are not read."""

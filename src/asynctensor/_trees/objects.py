@@ -1,6 +1,6 @@
 """Leaves that are stored as a mapping of host arrays and plain values, such as a `MapTensor`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 KEPT = object()
@@ -10,13 +10,14 @@ KEPT = object()
 class StoredObject(Protocol):
     _stored_type: str
 
-    def _stored_state(self, previous: Mapping[str, Any] | None = None) -> Any:
+    def _stored_state(self, previous: Any = None) -> Any:
         """Start to take a snapshot, in order with the object's other calls.
 
         Gives a Transfer of a flat dict of NumPy arrays and plain values that nobody changes afterwards.
 
-        `previous` is a state of this same object that the caller has stored and can still reach, with
-        KEPT for each array. The new state may then have KEPT under any of those names, for "as before".
+        `previous` is a Future, which the snapshot waits for while it keeps its turn. It gives an empty dict, or a
+        state of this same object that the caller has stored and can still reach, with KEPT for each array.
+        The new state may then have KEPT under any of those names, for "as before".
         """
 
 
