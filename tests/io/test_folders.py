@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 import asynctensor as at
@@ -109,6 +110,9 @@ def test_a_hub_cache_of_symlinks(sharded, tmp_path):
         ({}, "folder without weights"),
         ({"a.safetensors": b"", "b.safetensors": b""}, "several models"),
         ({"model-00001-of-00002.safetensors": b""}, "no model.safetensors.index.json"),
+        ({"diffusion_pytorch_model-00001-of-00003.safetensors": b""}, "has shards such as"),
+        ({"diffusion_pytorch_model-00002-of-00002.fp16.safetensors": b""}, "has shards such as"),
+        ({"pytorch_model-00001-of-00002.bin": b""}, "has shards such as"),
     ],
 )
 def test_case_25_wrong_things_given_as_a_model(tmp_path, files, message):
@@ -188,3 +192,63 @@ def test_a_distributed_checkpoint_is_not_taken_for_a_model(tmp_path):
     (tmp_path / dcp_metadata.NAME).write_bytes(dcp_metadata.encode(dcp_metadata.Contents("id", {})))
     with pytest.raises(at.FormatError, match=r"distributed checkpoint.*dcp\.Reader"):
         at.load(tmp_path).result()
+
+
+@pytest.mark.parametrize("name", ["model-00001-of-00001.safetensors", "other-00001-of-00001.safetensors"])
+def test_one_shard_of_one_is_whole(tmp_path, name):
+    safetensors.numpy.save_file({"w": pattern(3)}, tmp_path / name)
+    assert_same(at.load(tmp_path).result()["w"], pattern(3))
+
+
+def test_our_only_shard_keeps_its_tree_without_the_index(tmp_path):
+    at.save({"step": 3, "w": [pattern(3)]}, tmp_path, shard_bytes=MIB).result()
+    (tmp_path / INDEX).unlink()
+    assert at.load(tmp_path).result()["step"] == 3
+
+
+def test_a_save_leaves_the_shards_of_other_models(tmp_path):
+    (other := tmp_path / "text_encoder-00001-of-00002.safetensors").touch()
+    at.save({"w": pattern(3)}, tmp_path, shard_bytes=MIB).result()
+    assert other.exists()
+
+
+@pytest.mark.parametrize("rewrite", [safetensors.numpy.save_file, lambda *arguments: at.save(*arguments).result()])
+def test_a_rewritten_shard_never_drops_the_tree(tmp_path, rewrite):
+    shard = "model-0000{}-of-00003.safetensors".format
+    for name in "abcd":
+        at.save({"step": 3, "w": [np.zeros(1)] * 3}, tmp_path / name, shard_bytes=1).result()
+    rewrite({"w.1": np.ones(1)}, tmp_path / "a" / shard(2))
+    assert at.load(tmp_path / "a").result() == {"step": 3, "w": [0, 1, 0]}
+    shutil.copy(tmp_path / "b" / shard(3), tmp_path / "a")
+    rewrite({"w.1": np.ones(1), "extra": np.ones(1)}, tmp_path / "b" / shard(2))
+    rewrite({"w.0": np.ones(1)}, tmp_path / "c" / shard(1))
+    for name, message in zip("abc", ["of one save", "'extra'.*no place", "first shard"], strict=True):
+        with pytest.raises(at.FormatError, match=message):
+            at.load(tmp_path / name).result()
+
+
+@pytest.mark.parametrize("tree", [{}, [], None, {"a": 1}])
+def test_case_16_a_sharded_tree_without_arrays(tmp_path, tree):
+    at.save(tree, tmp_path / "new", shard_bytes=9).result()
+    assert at.load(tmp_path / "new").result() == tree
+    at.save([pattern(3), pattern(3)], tmp_path / "new", shard_bytes=9).result()
+    assert len(at.load(tmp_path / "new").result()) == 2
+    at.save(tree, tmp_path / "new", shard_bytes=9).result()
+    assert (at.load(tmp_path / "new").result(), os.listdir(tmp_path / "new")) == (tree, ["model.safetensors"])
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)])
+@pytest.mark.parametrize("position", [0, 1, 2, None])
+def test_case_16_scalars_and_empty_arrays_in_shards(tmp_path, shape, position):
+    tree = [] if position is None else [pattern(5), pattern(3)]
+    tree.insert(position or 0, pattern(shape))
+    at.save(tree, tmp_path, shard_bytes=1).result()
+    for actual, expected in zip(at.load(tmp_path).result(), tree, strict=True):
+        assert_same(actual, expected)
+
+
+def test_a_shard_that_is_a_fifo_is_refused(tmp_path):
+    (tmp_path / INDEX).write_text('{"weight_map": {"x": "fifo"}}')
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(at.FormatError, match="cannot seek"):
+        at.load(tmp_path).result(20)

@@ -9,7 +9,10 @@ import os
 import stat
 import tempfile
 import threading
+import time
+import tracemalloc
 import weakref
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +28,18 @@ from tests.support import KIB, MIB, assert_same, eventually, held_stream, noise,
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "x.safetensors"
+
+
+def ways(trace, stage):
+    """How each chunk of a stage was moved, in order."""
+    return [each["args"]["way"] for each in json.loads(trace.read_text())["traceEvents"] if each["name"] == stage]
+
+
+def skip_without_direct_io(folder):
+    try:
+        os.close(os.open(folder / "probe", os.O_CREAT | os.O_WRONLY | os.O_DIRECT))
+    except OSError as error:
+        pytest.skip(f"direct I/O is refused here: {error}")
 
 
 def handmade(path, tensors, data_start=None, metadata=None):
@@ -152,12 +167,16 @@ def test_case_4_unaligned_data(path, place, past, direct_io, tiny_chunks):
 
 @pytest.mark.parametrize("nbytes", [1, 511, 4095, 4097, 8 * MIB + 716_928])
 def test_case_5_direct_io_of_any_length(path, place, nbytes):
+    skip_without_direct_io(path.parent)
     at.configure(direct_io="on")
     x = noise(nbytes)
-    at.save({"x": at.tensor_copy(x, place).result()}, path).result()
+    with at.trace(trace := path.with_name("trace")):
+        at.save({"x": at.tensor_copy(x, place).result()}, path).result()
+        assert_same(at.load(path, place).result()["x"], x)
     assert path.stat().st_size == 4096 + nbytes
     assert_same(safetensors.torch.load_file(path)["x"], x)
-    assert_same(at.load(path, place).result()["x"], x)
+    for stage in ("write", "read"):
+        assert {way.startswith("direct") for way in ways(trace, stage)} == {True}
 
 
 def unusable_leaves():
@@ -258,22 +277,40 @@ def test_case_18_refused_before_anything_is_written(path, tree, error):
     assert list(path.parent.iterdir()) == []
 
 
-def test_case_19_a_shape_larger_than_its_bytes(path):
-    text = b'{"x":{"dtype":"F32","shape":[1000,1000],"data_offsets":[0,4]}}'
-    path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(4))
-    with pytest.raises(at.FormatError, match=r"'x'.*needs 4000000 bytes"):
-        at.load(path).result()
+def claim(shape, nbytes):
+    text = json.dumps({"x": {"dtype": "F32", "shape": shape, "data_offsets": [0, nbytes]}}).encode()
+    return len(text).to_bytes(8, "little") + text + bytes(4)
+
+
+@pytest.mark.parametrize(("nbytes", "message"), [(4, "needs 4000000 bytes"), (4_000_000, "may be truncated")])
+def test_case_19_a_shape_larger_than_its_bytes_allocates_nothing(sim, path, nbytes, message):
+    at.register_backend(at.SimBackend(memory=1))
+    path.write_bytes(claim([1000, 1000], nbytes))
+    with pytest.raises(at.FormatError, match=f"'x'.*{message}"):
+        at.load(path, "sim:0").result()
 
 
 @pytest.mark.parametrize("direct_io", ["on", "off"])
-@pytest.mark.parametrize("when", ["before", "during"])
-def test_case_19_a_truncated_file(path, place, when, direct_io):
+@pytest.mark.parametrize("when", ["before", "after the header", "between two reads"])
+def test_case_19_a_truncated_file(path, place, when, direct_io, monkeypatch):
     at.save({"x": noise(20 * MIB)}, path).result()
-    at.configure(direct_io=direct_io)
-    if when == "before":
-        os.truncate(path, 9 * MIB + 5)
-    with pytest.raises(at.FormatError, match=r"truncated|cut short"):
-        at.load(path, place, rename=lambda name: os.truncate(path, 9 * MIB + 5) or name).result()
+    at.configure(direct_io=direct_io, chunk_bytes=MIB, lanes=1)
+    real = os.preadv
+
+    def cut(now):
+        if when == now:
+            os.truncate(path, 9 * MIB + 5)
+
+    def preadv(*arguments):
+        if (count := real(*arguments)) >= MIB // 2:
+            cut("between two reads")
+        return count
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    cut("before")
+    with pytest.raises(at.FormatError) as caught:
+        at.load(path, place, rename=lambda name: cut("after the header") or name).result()
+    assert ("truncated" if when == "before" else "cut short") in str(caught.value).replace(str(path), "")
 
 
 def test_a_foreign_file_that_is_overwritten_during_the_load(path):
@@ -287,6 +324,7 @@ def test_a_foreign_file_that_is_overwritten_during_the_load(path):
 def test_case_20_direct_io_refused(path, monkeypatch, refused_at):
     import fcntl
 
+    skip_without_direct_io(path.parent)
     at.configure(direct_io="on", chunk_bytes=MIB)
     refusals = []
 
@@ -309,8 +347,11 @@ def test_case_20_direct_io_refused(path, monkeypatch, refused_at):
         )
     x = noise(20 * MIB + 5)
     at.save(x, path).result()
+    assert refusals, "the save never tried direct I/O"
+    assert_same(safetensors.torch.load_file(path)[""], x)
+    refusals.clear()
     assert_same(at.load(path).result(), x)
-    assert len(refusals) >= 2
+    assert refusals, "the load never tried direct I/O"
 
 
 @pytest.mark.parametrize("nameless_files", [True, False])
@@ -331,9 +372,13 @@ def test_case_21_modes_and_symlinks(path, monkeypatch, nameless_files):
     assert_same(at.load(path).result(), pattern(2))
 
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def test_case_22_kept_handles_hold_nothing(tmp_path, monkeypatch):
     real = os.fsync
-    failing = set()
+    failing, outcomes = set(), collections.Counter()
 
     def fsync(descriptor):
         if failing:
@@ -351,8 +396,10 @@ def test_case_22_kept_handles_hold_nothing(tmp_path, monkeypatch):
             transfer.cancel()
         try:
             transfer.result()
-        except (OSError, at.TransferCancelled):
+            outcomes["saved"] += 1
+        except (OSError, at.TransferCancelled) as error:
             assert index % 4
+            outcomes[getattr(error, "errno", "cancelled")] += 1
         return transfer, weakref.ref(x)
 
     gc.collect()
@@ -360,11 +407,18 @@ def test_case_22_kept_handles_hold_nothing(tmp_path, monkeypatch):
     try:
         kept = [one(index) for index in range(20)]
         descriptors, threads = len(os.listdir("/proc/self/fd")), threading.active_count()
+        resident = resident_bytes()
+        outcomes.clear()
+        tracemalloc.start()
         kept += [one(index) for index in range(100)]
         eventually(lambda: all(source() is None for _, source in kept))
+        assert outcomes.keys() == {"saved", "cancelled", errno.EIO, errno.ENOENT}
+        assert tracemalloc.get_traced_memory()[0] < 2 * MIB
+        assert resident_bytes() < resident + 32 * MIB  # one kind of outcome that kept its 2 MiB would add 50
         assert len(os.listdir("/proc/self/fd")) <= descriptors
         assert threading.active_count() <= threads + 4
     finally:
+        tracemalloc.stop()
         gc.enable()
 
 
@@ -618,3 +672,84 @@ def test_file_urls(tmp_path):
     for url in ("file://runs/x", f"file://{tmp_path}/a b#c"):
         with pytest.raises(ValueError, match="file:///absolute"):
             at.load(url)
+
+
+@pytest.mark.parametrize("url", [Path("s3://bucket/m"), str(Path("gs://bucket/m")), Path("file:///m")])
+def test_a_url_that_went_through_pathlib_is_refused(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for action in (lambda: at.save(pattern(3), url, shard_bytes=9), lambda: at.load(url), lambda: at.Checkpointer(url)):
+        with pytest.raises(ValueError, match="went through pathlib"):
+            action()
+    with pytest.raises(ValueError, match="went through pathlib"):
+        at.as_tensor(pattern(3)).offload(url)
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("make", [tempfile.TemporaryFile, tempfile.NamedTemporaryFile])
+def test_a_descriptors_path_reaches_the_open_file(tmp_path, make):
+    with make(dir=tmp_path) as file:
+        (link := tmp_path / "link").symlink_to(name := f"/dev/fd/{file.fileno()}")
+        before = set(os.listdir(tmp_path))
+        for size, dest in ((5000, name), (3, link)):
+            at.save(pattern(size), dest).result()
+            assert_same(at.load(os.pread(file.fileno(), MIB, 0)).result(), pattern(size))
+            assert_same(at.load(dest).result(), pattern(size))
+        with pytest.raises(OSError, match="by its name"):
+            at.as_tensor(pattern(3)).offload(name).result()
+        with pytest.raises(OSError, match="by its name"), at.create(name, {"x": ((0,), "f4")}):
+            pass
+        assert set(os.listdir(tmp_path)) == before
+
+
+class TestFifos:
+    @pytest.fixture
+    def fifo(self, tmp_path):
+        os.mkfifo(tmp_path / "fifo")
+        (tmp_path / "other name").hardlink_to(tmp_path / "fifo")  # operations on one path would queue
+        return tmp_path / "fifo"
+
+    @pytest.mark.parametrize("first", ["load", "save"])
+    def test_either_side_may_come_first(self, fifo, first):
+        x = noise(5 * MIB)
+        starts = {"load": lambda: at.load(fifo), "save": lambda: at.save(x, fifo.with_name("other name"))}
+        transfers = {first: starts.pop(first)()}
+        time.sleep(0.1)
+        transfers |= {name: start() for name, start in starts.items()}
+        assert_same(transfers["load"].result(20), x)
+        transfers["save"].result(20)
+
+    @pytest.mark.parametrize("peer", ["absent", "silent", "stalls midway"])
+    @pytest.mark.parametrize("verb", ["load", "save"])
+    def test_cancelling_ends_the_wait_and_closes_the_fifo(self, fifo, verb, peer):
+        before = len(os.listdir("/proc/self/fd"))
+        with open(os.devnull if peer == "absent" else fifo, "r+b", buffering=0) as other:
+            if (verb, peer) == ("load", "stalls midway"):
+                other.write(claim([1000], 4000))
+            transfer = at.load(fifo) if verb == "load" else at.save(noise(4 * MIB), fifo)
+            if (verb, peer) == ("save", "stalls midway"):
+                other.read(KIB)
+            time.sleep(0.1)
+            assert transfer.cancel()
+            with pytest.raises(at.TransferCancelled):
+                transfer.result(5)
+        assert len(os.listdir("/proc/self/fd")) <= before
+
+    def test_waiting_leaves_the_threads_for_files_free(self, fifo, path):
+        waiting = [at.load(fifo) for _ in range(20)]
+        try:
+            time.sleep(0.1)
+            at.save(pattern(3), path).result(5)
+        finally:
+            for transfer in waiting:
+                transfer.cancel()
+
+
+@pytest.mark.parametrize(
+    ("framework", "where"), [("numpy", "cpu"), ("torch", "cpu"), ("jax", "cpu"), ("tensor", "cpu"), ("numpy", "pinned")]
+)
+def test_a_pipe_that_claims_more_than_memory_is_named(framework, where):
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb", buffering=0) as sink:
+        sink.write(claim([2**50], 2**52))
+        with pytest.raises(at.LimitError, match=f"/dev/fd/{reading} claims {2**52} bytes"):
+            at.load(f"/dev/fd/{reading}", where, framework=framework).result(20)

@@ -11,6 +11,7 @@ from asynctensor._formats.table import MAX_HEADER_BYTES, ByteRanges
 SINGLE_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
 _SHARD_NAME = re.compile(r"model-\d{5,}-of-\d{5,}(-[0-9a-f]{8})?\.safetensors")
+_ANY_SHARD = re.compile(r"-\d{5,}-of-(\d{5,})(?!\d)")
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -19,7 +20,14 @@ def shard_name(position: int, total: int, suffix: str = "") -> str:
 
 
 def is_shard_name(name: str) -> bool:
+    """Whether a save of ours could have made it, and so may remove it."""
     return _SHARD_NAME.fullmatch(name) is not None
+
+
+def is_one_of_several(name: str) -> bool:
+    """Whether any tool has named it as only a part of a model."""
+    numbers = _ANY_SHARD.search(name)
+    return numbers is not None and int(numbers[1]) != 1
 
 
 def looks_like_json(head: bytes) -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 
 from asynctensor._errors import FormatError
 from asynctensor._formats import dcp_metadata, detect, safetensors, shard_index
-from asynctensor._formats.table import Table
+from asynctensor._formats.table import Shard, Table
 from asynctensor._io import step_folder
 from asynctensor._io.catalog import Catalog, OpenFile
-from asynctensor._runtime.steps import Steps, all_of, call, submit
+from asynctensor._runtime.future import Future
+from asynctensor._runtime.steps import Steps, all_of, call, first_of, submit
 from asynctensor._runtime.threads import unbounded
 from asynctensor._stores import file_object
 from asynctensor._stores.base import Location, Source
@@ -62,12 +63,12 @@ class Origin:
 
     @property
     def is_local(self) -> bool:
-        return self._location is not None and self._location.pool is not unbounded
+        return self._location is not None and self._location.is_local
 
-    def open(self) -> Steps[Catalog]:
-        """The caller closes the catalog."""
+    def open(self, halt: Future[None]) -> Steps[Catalog]:
+        """The caller closes the catalog. Once `halt` is done, the wait for a FIFO raises Halted."""
         if self._location is not None:
-            return (yield from open_location(self._location))
+            return (yield from open_location(self._location, halt))
         source = yield from call(unbounded, self._make_source)
         return Catalog.of_file((yield from call(unbounded, _with_table, source, None)))
 
@@ -81,21 +82,35 @@ def _source_of_file(file: Any) -> Source:
     return source
 
 
-def open_location(location: Location) -> Steps[Catalog]:
+def open_location(location: Location, halt: Future[None]) -> Steps[Catalog]:
     if step_folder.is_manifest(location.basename):
         return (yield from step_folder.open_step(location.parent(), location.basename, open_files))
     found = yield from call(location.pool, _look_at, location)
     if isinstance(found, list):
-        return (yield from _open_folder(location, found))
+        return (yield from _open_folder(location, found, halt))
     if isinstance(found, dict):
         return (yield from _open_shards(location, found))
+    if isinstance(found, Source):
+        found = yield from _open_pipe(found, halt)
     return Catalog.of_file(found)
 
 
-def _open_folder(folder: Location, names: list[str]) -> Steps[Catalog]:
+def _open_pipe(source: Source, halt: Future[None]) -> Steps[OpenFile]:
+    reading = submit(unbounded, _with_table, source, None)
+    yield from first_of(reading, halt)
+    if not reading.done():
+        yield from call(unbounded, source.close)  # or it would take the bytes that are meant for the next reader
+        yield reading
+    return reading.result()
+
+
+def _open_folder(folder: Location, names: list[str], halt: Future[None]) -> Steps[Catalog]:
     serial = step_folder.committed_serial(names)
     if serial is None:
-        return (yield from open_location(folder.child(_weights_among(names, folder.name))))
+        name = _weights_among(names, folder.name)
+        if shard_index.is_shard_name(name):  # one of one, which may hold a tree
+            return _join_shards(folder.name, (yield from open_files([folder.child(name)])), {})
+        return (yield from open_location(folder.child(name), halt))
     while True:
         try:
             return (yield from step_folder.open_step(folder, step_folder.manifest_name(serial), open_files))
@@ -106,8 +121,8 @@ def _open_folder(folder: Location, names: list[str]) -> Steps[Catalog]:
             serial = newer
 
 
-def _look_at(location: Location) -> OpenFile | dict[str, str] | list[str]:
-    """An open file, the contents of a shard index, or the names in a folder."""
+def _look_at(location: Location) -> OpenFile | Source | dict[str, str] | list[str]:
+    """An open file, a pipe that is still unread, the contents of a shard index, or the names in a folder."""
     try:
         source = location.open()
     except IsADirectoryError:
@@ -116,6 +131,8 @@ def _look_at(location: Location) -> OpenFile | dict[str, str] | list[str]:
         if names := location.list():  # in an object store, a folder is only a prefix
             return names
         raise
+    if source.size < 0:
+        return source
     with ExitStack() as cleanup:
         cleanup.callback(source.close)
         if source.size > 0 and shard_index.looks_like_json(source.read(0, min(source.size, _HEAD_BYTES))):
@@ -133,8 +150,10 @@ def _weights_among(names: Sequence[str], folder: str) -> str:
         )
     for pattern in _WEIGHTS:
         found = [name for name in names if fnmatchcase(name, pattern) and not name.startswith(".")]
-        if found and all(map(shard_index.is_shard_name, found)):
-            raise FormatError(f"the folder {folder} has shards such as {found[0]}, but no {shard_index.INDEX_NAME}")
+        if found and all(map(shard_index.is_one_of_several, found)):
+            raise FormatError(
+                f"the folder {folder} has shards such as {found[0]}, but no {shard_index.INDEX_NAME} or like index"
+            )
         if len(found) > 1:
             raise FormatError(f"the folder {folder} holds several models ({', '.join(found[:10])}); name one of them")
         if found:
@@ -181,7 +200,11 @@ def open_files(locations: Sequence[Location]) -> Steps[list[OpenFile]]:
     """All of them, or none. Once open, a file stays the version that it was."""
 
     def open_one(location: Location) -> OpenFile:
-        file = _with_table(location.open(), location)
+        source = location.open()
+        if source.size < 0:
+            source.close()
+            raise FormatError(f"{source.name} cannot seek, which one of several files must; copy it to a file")
+        file = _with_table(source, location)
         if len(locations) > _MOST_KEPT_OPEN:
             file.source.park()
         return file
@@ -202,32 +225,39 @@ def open_files(locations: Sequence[Location]) -> Steps[list[OpenFile]]:
 def _open_shards(index: Location, file_names: dict[str, str]) -> Steps[Catalog]:
     positions = {name: position for position, name in enumerate(dict.fromkeys(file_names.values()))}
     files = yield from open_files([index.parent().child(name) for name in positions])
-    try:
-        return _join_shards(index.name, files, {name: positions[file] for name, file in file_names.items()})
-    except BaseException:
-        for file in files:
-            file.source.close()
-        raise
+    return _join_shards(index.name, files, {name: positions[file] for name, file in file_names.items()})
 
 
 def _join_shards(index_name: str, files: list[OpenFile], wanted: dict[str, int]) -> Catalog:
-    held = [{name: row for row, name in enumerate(file.table.names)} for file in files]
-    for name, position in wanted.items():
-        if name not in held[position]:
-            raise FormatError(f"{index_name} puts {name!r:.200} in {files[position].source.name}, which lacks it")
-    shards = [file.table.shard for file in files if file.table.shard is not None]
-    ours = len(shards) == len(files)
-    if ours:
-        one_save = [(shards[0].save, position, len(shards)) for position in range(len(shards))]
-        if sorted((each.save, each.position, each.total) for each in shards) != one_save:
-            raise FormatError(f"the {len(files)} shards in {index_name} are not the {shards[0].total} of one save")
-        by_position = sorted(range(len(files)), key=lambda position: shards[position].position)
-        wanted = {name: position for position in by_position for name in held[position]}
-    for position, names in enumerate(held):  # as in transformers, a tensor counts even if the index omits it
-        wanted |= {name: position for name in names if name not in wanted}
-    catalog = Catalog.of_rows(index_name, files, ((name, at, held[at][name]) for name, at in wanted.items()))
-    for shard in shards if ours else ():
-        if shard.tree is not None:
-            rows = {name: row for row, name in enumerate(wanted)}
-            catalog.table.tree = (skeleton_of(shard.tree[0], rows, index_name),)
+    """Closes `files` if it fails."""
+    with ExitStack() as cleanup:
+        for file in files:
+            cleanup.callback(file.source.close)
+        held = [{name: row for row, name in enumerate(file.table.names)} for file in files]
+        for name, position in wanted.items():
+            if name not in held[position]:
+                raise FormatError(f"{index_name} puts {name!r:.200} in {files[position].source.name}, which lacks it")
+        ours = {at: file.table.shard for at, file in enumerate(files) if file.table.shard is not None}
+        tree = _tree_of_one_save(index_name, list(ours.values()), len(files)) if ours else None
+        if len(ours) == len(files):
+            wanted = {name: at for at in sorted(ours, key=lambda at: ours[at].position) for name in held[at]}
+        for position, names in enumerate(held):  # as in transformers, a tensor counts even if the index omits it
+            wanted |= {name: position for name in names if name not in wanted}
+        catalog = Catalog.of_rows(index_name, files, ((name, at, held[at][name]) for name, at in wanted.items()))
+        if tree is not None:
+            catalog.table.tree = (skeleton_of(tree[0], {name: row for row, name in enumerate(wanted)}, index_name),)
+        cleanup.pop_all()
     return catalog
+
+
+def _tree_of_one_save(index_name: str, shards: list[Shard], total: int) -> tuple[Any] | None:
+    """`shards` are those of the `total` files that no other tool, or plain save, has rewritten."""
+    by_position = {shard.position: shard for shard in shards if 0 <= shard.position < total}
+    if len(by_position) < len(shards) or any((each.save, each.total) != (shards[0].save, total) for each in shards):
+        raise FormatError(f"the {total} shards in {index_name} are not the {shards[0].total} of one save")
+    if 0 not in by_position:
+        raise FormatError(
+            f"the first shard in {index_name} was rewritten, and it alone held the tree and its plain values; "
+            "load each shard by its name to get the tensors"
+        )
+    return by_position[0].tree

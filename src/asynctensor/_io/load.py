@@ -1,9 +1,10 @@
 """`load`."""
 
+import errno
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from asynctensor._errors import TransferCancelled
+from asynctensor._errors import LimitError, TransferCancelled
 from asynctensor._io.catalog import Catalog
 from asynctensor._io.discover import Origin
 from asynctensor._io.open_files import with_file_slot
@@ -14,6 +15,8 @@ from asynctensor._runtime.progress import ProgressOption
 from asynctensor._runtime.steps import Steps, call, spawn
 from asynctensor._runtime.threads import unbounded
 from asynctensor._runtime.transfer import Transfer
+from asynctensor._stores.base import Halted
+from asynctensor._stores.sequence import SequentialSource
 
 
 def load(
@@ -59,8 +62,12 @@ def load(
 def open_catalog(job: Job[Any], origin: Origin) -> Steps[Catalog]:
     """A cancellation does not wait for a silent server or pipe. What is opened after it is closed again."""
     if origin.is_local:
-        return (yield from origin.open())
-    opening = spawn(origin.open())
+        try:
+            return (yield from origin.open(job.cancellation))
+        except Halted:
+            job.check()
+            raise
+    opening = spawn(origin.open(job.cancellation))
     try:
         yield from job.until(opening)
     except TransferCancelled:
@@ -71,11 +78,27 @@ def open_catalog(job: Job[Any], origin: Origin) -> Steps[Catalog]:
 
 def _load(job: Job[Any], origin: Origin, reader: TreeReader) -> Steps[Any]:
     catalog = yield from open_catalog(job, origin)
+    is_pipe = any(isinstance(file.source, SequentialSource) for file in catalog.files)
     try:
         job.check()
         return (yield from reader.read(job, catalog))
+    except Exception as error:
+        if not (is_pipe and _is_out_of_memory(error)):
+            raise
+        raise LimitError(  # a pipe has no size to check its header against
+            f"the header of {origin.name} claims {job.total_bytes} bytes of tensors, more than can be allocated"
+        ) from None
     finally:
-        if origin.is_local:
+        if origin.is_local and not is_pipe:
             catalog.close()
         else:
             yield from call(unbounded, catalog.close)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """As NumPy, the system and PyTorch each say it."""
+    return (
+        isinstance(error, MemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+    )

@@ -91,7 +91,7 @@ class Target:
 
     def write(self, route: Route, payload: Payload, gathered: Countdown) -> Steps[None]:
         steps = self._write(route, payload, gathered)
-        is_local = self._location is not None and self._location.pool is not unbounded
+        is_local = self._location is not None and self._location.is_local
         return with_file_slot(route.job, steps) if is_local else steps
 
     def _write(self, route: Route, payload: Payload, gathered: Countdown) -> Steps[None]:

@@ -32,11 +32,6 @@ def split_rows(sizes: Sequence[int], shard_bytes: int) -> list[list[int]]:
     return shards
 
 
-def check_shardable(payload: Payload) -> None:
-    if not payload.entries:
-        raise FormatError("an index of shards needs at least one tensor; save this tree without shard_bytes")
-
-
 def save_shards(
     route: Route,
     payload: Payload,
@@ -48,15 +43,18 @@ def save_shards(
     durable: bool,
     checksum: bool,
 ) -> Steps[None]:
-    check_shardable(payload)
+    """An index names files only through their tensors, so a tree that has none becomes the folder's single file."""
     groups = split_rows([entry.nbytes for entry in payload.entries], shard_bytes)
     save, tree = os.urandom(4).hex(), payload.description()
-    images = [
-        safetensors_image(
-            payload, rows, metadata, checksum=checksum, shard=Shard(save, at, len(groups), None if at else tree)
-        )
-        for at, rows in enumerate(groups)
-    ]
+    if payload.entries:
+        images = [
+            safetensors_image(
+                payload, rows, metadata, checksum=checksum, shard=Shard(save, at, len(groups), None if at else tree)
+            )
+            for at, rows in enumerate(groups)
+        ]
+    else:
+        images = [safetensors_image(payload, [], metadata, checksum=checksum, tree=tree)]
     made = yield from call(folder.pool, lambda: folder.make_folder(durable=durable))
     names: list[str] = []
     try:
@@ -64,20 +62,23 @@ def save_shards(
         if committed_serial(before) is not None:  # readers prefer a manifest to an index
             raise FileExistsError(errno.EEXIST, "Holds a step of a checkpoint; choose another folder", folder.name)
         stale = yield from call(folder.pool, _earlier_shards, folder, before)
-        names = [shard_index.shard_name(at, len(groups)) for at in range(len(groups))]
-        if not set(names).isdisjoint(before):  # the earlier save must stay whole until the commit
-            names = [shard_index.shard_name(at, len(groups), save) for at in range(len(groups))]
-        yield from write_side_by_side(
-            route, list(zip(map(folder.child, names), images, strict=True)), gathered, durable=durable
-        )
-        route.raise_if_halted()
-        files = {payload.entries[row].name: name for name, rows in zip(names, groups, strict=True) for row in rows}
-        index = shard_index.encode_index(files, payload.nbytes)
-        yield from call(folder.pool, lambda: folder.child(shard_index.INDEX_NAME).write_bytes(index, durable=durable))
+        if payload.entries:
+            names = [shard_index.shard_name(at, len(groups)) for at in range(len(groups))]
+            if not set(names).isdisjoint(before):  # the earlier save must stay whole until the commit
+                names = [shard_index.shard_name(at, len(groups), save) for at in range(len(groups))]
+        locations = map(folder.child, names or [shard_index.SINGLE_NAME])
+        yield from write_side_by_side(route, list(zip(locations, images, strict=True)), gathered, durable=durable)
+        if names:
+            route.raise_if_halted()
+            files = {payload.entries[row].name: name for name, rows in zip(names, groups, strict=True) for row in rows}
+            index, data = folder.child(shard_index.INDEX_NAME), shard_index.encode_index(files, payload.nbytes)
+            yield from call(folder.pool, lambda: index.write_bytes(data, durable=durable))
     except Exception:
         yield from call(folder.pool, _undo, folder, names, made)
         raise
-    yield from call(folder.pool, _remove_stale, folder, before, stale - set(names), durable)
+    stale -= {*names, shard_index.SINGLE_NAME}
+    rival = shard_index.SINGLE_NAME if names else shard_index.INDEX_NAME
+    yield from call(folder.pool, _remove_stale, folder, rival if rival in before else None, stale, durable)
 
 
 def _indexed(folder: Location) -> set[str]:
@@ -104,9 +105,9 @@ def _undo(folder: Location, names: list[str], made_folder: bool) -> None:
                 folder.remove_folder()
 
 
-def _remove_stale(folder: Location, before: list[str], shards: set[str], durable: bool) -> None:
-    if shard_index.SINGLE_NAME in before:  # readers prefer it to the index, so this is part of the commit
-        folder.child(shard_index.SINGLE_NAME).remove()
+def _remove_stale(folder: Location, rival: str | None, shards: set[str], durable: bool) -> None:
+    if rival is not None:  # a reader may prefer it to what was just written, so this is part of the commit
+        folder.child(rival).remove()
         if durable:
             folder.sync_folder()
     for name in shards:

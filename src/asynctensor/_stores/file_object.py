@@ -83,13 +83,16 @@ def write_fully(file: Any, data: bytes) -> None:
 
 
 def _serve_on_threads(sequencer: Sequencer, serve: Callable[[Request], None]) -> None:
-    while (request := sequencer.take()) is not None:
-        try:
-            serve(request)
-        except BaseException as error:
-            sequencer.complete(request, error)
-        else:
-            sequencer.complete(request)
+    def pump() -> None:
+        while (request := sequencer.take()) is not None:
+            try:
+                serve(request)
+            except BaseException as error:
+                sequencer.complete(request, error)
+            else:
+                sequencer.complete(request)
+
+    sequencer.on_request = lambda: unbounded.submit(pump)
 
 
 class BytesSource(Source):
@@ -164,7 +167,7 @@ class SequentialFileSource(SequentialSource):
     def __init__(self, file: Any, name: str, *, owned: bool = False) -> None:
         super().__init__(name)
         self._file, self._owned = file, owned
-        self.sequencer.on_request = lambda: unbounded.submit(lambda: _serve_on_threads(self.sequencer, self._serve))
+        _serve_on_threads(self.sequencer, self._serve)
 
     def read(self, offset: int, nbytes: int) -> bytes:
         """Reads on from where it is. The buffer grows as bytes arrive, since `nbytes` is only the file's word."""
@@ -202,7 +205,7 @@ class FileSink(SequentialSink):
         self._file, self._durable, self._owned = file, durable, owned
         self.can_patch = not owned and _can_rewrite(file)
         self._start = file.tell() if self.can_patch else 0
-        self.sequencer.on_request = lambda: unbounded.submit(lambda: _serve_on_threads(self.sequencer, self._serve))
+        _serve_on_threads(self.sequencer, self._serve)
 
     def _serve(self, request: Request) -> None:
         for view in request.views:
@@ -217,7 +220,8 @@ class FileSink(SequentialSink):
     def finish(self) -> None:
         if hasattr(self._file, "flush"):
             self._file.flush()
-        if self._durable and self.can_patch and isinstance(getattr(self._file, "raw", self._file), io.FileIO):
+        is_file = isinstance(getattr(self._file, "raw", self._file), io.FileIO)
+        if self._durable and is_file and (self.can_patch or self._owned):
             try:
                 syscalls.sync(self._file.fileno())
             except OSError as error:

@@ -18,6 +18,7 @@ from asynctensor._runtime.steps import Steps, call
 from asynctensor._runtime.threads import filesystem
 from asynctensor._stores.base import Sink, Source
 from asynctensor._stores.local import LocalPath
+from asynctensor._stores.resolve import is_remote, locate
 from asynctensor.layout._dtypes import UINT8, DType
 from asynctensor.layout._lod import Lod
 
@@ -37,9 +38,10 @@ class OffloadFile:
 
             path = os.path.join(tempfile.gettempdir(), f"asynctensor-{os.urandom(12).hex()}.safetensors")
         name = os.fsdecode(path)
-        if "://" in name:
-            raise ValueError(f"offload takes a path on local disk, not the URL {name!r}; save can write there")
-        self._location = LocalPath(name)
+        location = None if is_remote(name) else locate(name)
+        if not isinstance(location, LocalPath):
+            raise ValueError("offload takes a path on local disk, not a URL; save can write there")
+        self._location = location
         self.path, self.key = self._location.path, self._location.key
         if dtype not in CODE_OF_DTYPE:
             shape, dtype, lod = (nbytes,), UINT8, None
@@ -72,8 +74,8 @@ class OffloadFile:
             self._remove = weakref.finalize(self, _remove, self.path, os.getpid())
         elif os.path.isdir(self.path):
             raise IsADirectoryError(errno.EISDIR, "Is a folder; offload needs the name of a file", self.path)
-        elif os.path.exists(self.path) and not os.path.isfile(self.path):
-            raise OSError(errno.ESPIPE, "Only a regular file can give offloaded data back", self.path)
+        elif not self._location.is_replaceable():
+            raise OSError(errno.ESPIPE, "Only a regular file, by its name, can give offloaded data back", self.path)
         return self._location.create(self._size, durable=not self.is_temporary)
 
     def open(self) -> Source:

@@ -11,7 +11,7 @@ from asynctensor._copy import tensor_copy
 from asynctensor._interop.frameworks import is_array
 from asynctensor._runtime.job import Job, blocks_until
 from asynctensor._stores.base import Location
-from asynctensor._stores.resolve import locate
+from asynctensor._stores.resolve import is_remote, locate
 from asynctensor._trees.walk import flatten, unflatten
 from asynctensor.integrations._snapshots import Snapshots
 from asynctensor.integrations.lightning import _files, _name_checks
@@ -106,8 +106,7 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
 
     def _locate(self, path: str | os.PathLike[str], storage_options: Any | None = None) -> Location:
         # The plug-in's own options are not for local files, which Lightning uses beside the user's URLs.
-        is_url = isinstance(path, str) and "://" in path and not path.lower().startswith("file:")
-        file = locate(path, storage_options or (self._storage_options if is_url else None))
+        file = locate(path, storage_options or (self._storage_options if is_remote(path) else None))
         if file is None:
             raise TypeError(f"a checkpoint is named by a path or a URL, not a {type(path).__name__}")
         return file
