@@ -1,4 +1,5 @@
 import collections
+import collections.abc
 import dataclasses
 import types
 
@@ -273,3 +274,79 @@ def test_a_closed_context_refuses_a_copy_before_out_is_resized(device):
     with pytest.raises(RuntimeError, match="closed"):
         at.tensor_copy(np.ones((3, 4), "float32"), out=out, ctx=context)
     assert out.shape == (2,)
+
+
+class Wrapper(collections.abc.MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+class SlotWrapper(Wrapper):
+    __slots__ = ("inner",)
+
+
+class NestedWrapper(Wrapper):
+    inner = property(lambda self: self.groups[0]["main"])
+
+    def __init__(self, **items):
+        self.groups = [{"main": Wrapper(**items)}]
+
+
+class Delegating(Wrapper):
+    def __getattr__(self, name):
+        return self.inner[name] if name in self.inner else object.__getattribute__(self, name)
+
+
+class AttrDict(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def from_transformers(name):
+    def make(**items):
+        transformers = pytest.importorskip("transformers")
+        return transformers.BatchEncoding(items) if name == "encoding" else transformers.utils.ModelOutput(**items)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Wrapper, SlotWrapper, NestedWrapper, Delegating, AttrDict, *map(from_transformers, ["encoding", "output"])],
+)
+@pytest.mark.parametrize("verb", ["tensor_copy", "prefetch"])
+def test_a_mapping_of_any_make_is_copied_and_its_source_left_alone(make, verb):
+    x, ids = pattern(3), [1, 2]
+    source = make(x=x, ids=ids)
+    [moved] = at.prefetch([source], "sim:0") if verb == "prefetch" else [at.tensor_copy(source, "sim:0").result()]
+    assert (source["x"] is x, source["ids"] is ids, list(source)) == (True, True, ["x", "ids"])
+    assert (type(moved), moved["x"].place, moved["ids"]) == (type(source), "sim:0", ids)
+    assert_same(moved["x"], x)
+    if hasattr(source, "x"):
+        assert (source.x is x, moved.x is moved["x"]) == (True, True)
+
+
+def test_a_mapping_whose_items_cannot_be_copied_is_refused():
+    class Remote(Wrapper):
+        inner = property(lambda self: elsewhere)
+
+    elsewhere = {"x": (x := pattern(3))}
+    with pytest.raises(TypeError, match="Remote shares its items"):
+        at.tensor_copy(object.__new__(Remote), "sim:0").result()
+    assert elsewhere["x"] is x

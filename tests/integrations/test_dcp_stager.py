@@ -168,3 +168,12 @@ def test_a_cuda_state_may_change_at_once(tmp_path):
     saved = {"w": torch.empty(64 * MIB)}
     dcp.load(saved, storage_reader=Reader(tmp_path))
     assert (saved["w"] == 1).all()
+
+
+def test_staging_leaves_a_hand_written_mapping_alone():
+    from tests.engine.test_copy import Wrapper
+
+    source, stager = Wrapper(x=(x := torch.ones(3))), Stager()
+    staged = stager.stage({"inner": source}).result()["inner"]
+    assert (source["x"] is x, staged["x"] is x, staged["x"].tolist()) == (True, False, [1, 1, 1])
+    stager.close()

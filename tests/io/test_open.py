@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
@@ -111,3 +112,32 @@ def test_read_ahead_is_bounded(tmp_path, bytes_read):
         next(stream)
         eventually(lambda: not at.statistics().transfers_in_flight)
         assert 16 * MIB < sum(bytes_read) < 50 * MIB
+
+
+@pytest.fixture
+def many(tmp_path):
+    tree = {f"{index:04d}": np.zeros(6 * MIB if index < 12 else 1, np.uint8) for index in range(2500)}
+    at.save(tree, tmp_path / "many", durable=False).result()
+    return tmp_path / "many", list(tree)
+
+
+@pytest.mark.anyio
+async def test_tasks_that_share_a_stream_get_each_tensor_once(many):
+    path, names = many
+    seen = []
+
+    async def consume(stream):
+        async for name, _ in stream:
+            seen.append(name)
+
+    async with at.open(path) as file, anyio.create_task_group() as tasks:
+        for stream in [file.stream()] * 3:
+            tasks.start_soon(consume, stream)
+    assert sorted(seen) == names
+
+
+def test_threads_that_share_a_stream_get_each_tensor_once(many):
+    path, names = many
+    with at.open(path) as file, ThreadPoolExecutor(3) as threads:
+        parts = threads.map(lambda stream: [name for name, _ in stream], [file.stream()] * 3)
+        assert sorted(name for part in parts for name in part) == names

@@ -149,30 +149,72 @@ def _open(node: Any, keep_types: bool) -> Branch | None:
         if kind == "ordered":
             branch.metadata = getattr(node, "_metadata", None)
         if keep_types and cls not in (dict, OrderedDict, Counter):
-            branch.rebuild = _mapping_builder(node)
+            branch.rebuild = _mapping_builder(node, branch.children)
         return branch
     if keep_types and dataclasses.is_dataclass(cls):
         fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
         values = [getattr(node, field) for field in fields]
-        return Branch("dataclass", fields, values, rebuild=_filler(node, object.__setattr__))
+        return Branch("dataclass", fields, values, rebuild=_dataclass_filler(node))
     return None
 
 
-def _mapping_builder(mapping: Any) -> Callable[[Sequence[Any], list[Any]], Any]:
-    if isinstance(mapping, MutableMapping):
-        return _filler(mapping, type(mapping).__setitem__)
-    cls = type(mapping)
-    return lambda keys, values: cls(dict(zip(keys, values, strict=True)))
-
-
-def _filler(original: Any, assign: Callable[[Any, Any, Any], None]) -> Callable[[Sequence[Any], list[Any]], Any]:
+def _dataclass_filler(original: Any) -> Callable[[Sequence[Any], list[Any]], Any]:
     """Fill a shallow copy, since constructors take any arguments and may check them."""
     template = copy.copy(original)
 
-    def rebuild(keys: Sequence[Any], values: list[Any]) -> Any:
+    def rebuild(fields: Sequence[Any], values: list[Any]) -> Any:
         result = copy.copy(template)
-        for key, value in zip(keys, values, strict=True):
-            assign(result, key, value)
+        for field, value in zip(fields, values, strict=True):
+            object.__setattr__(result, field, value)
         return result
 
     return rebuild
+
+
+def _mapping_builder(mapping: Any, old: list[Any]) -> Callable[[Sequence[Any], list[Any]], Any]:
+    """A mutable mapping is copied and filled, as a dataclass is."""
+    cls: Any = type(mapping)
+    if not isinstance(mapping, MutableMapping):
+        return lambda keys, values: cls(dict(zip(keys, values, strict=True)))
+    kept = {id(value): value for value in old}
+    template = _detached(mapping, dict(kept))
+
+    def rebuild(keys: Sequence[Any], values: list[Any]) -> Any:
+        result = _detached(template, dict(kept))
+        for key, before, value in zip(keys, old, values, strict=True):
+            was_there = cls.get(mapping, key) is value
+            result[key] = value
+            if not was_there and cls.get(mapping, key) is value:
+                mapping[key] = before
+                raise TypeError(f"a copy of a {cls.__name__} shares its items; give it a __copy__, or pass a dict")
+        return result
+
+    return rebuild
+
+
+def _detached(node: Any, copies: dict[int, Any]) -> Any:
+    """A copy that shares no container with `node`, since a mapping may keep its items in any of them.
+
+    `copies` has, by id, what stands for each object met so far. So `self.__dict__ = self` holds for the copy too.
+    """
+    if id(node) in copies or not isinstance(node, MutableMapping | list | set):
+        return copies.get(id(node), node)
+    cls: Any = type(node)
+    copies_itself = hasattr(cls, "__copy__")
+    # `copy.copy` asks the empty instance for attributes, which a `__getattr__` that looks up items cannot bear.
+    is_bare = cls.__new__ is object.__new__ and not copies_itself
+    result: Any = object.__new__(cls) if is_bare else copy.copy(node)
+    copies[id(node)] = result
+    if isinstance(node, dict):
+        for key, value in dict.items(node):
+            if (own := _detached(value, copies)) is not value:
+                dict.__setitem__(result, key, own)
+    elif isinstance(node, list):
+        list.__setitem__(result, slice(None), [_detached(value, copies) for value in node])
+    if not copies_itself:
+        if cls.__dictoffset__:
+            object.__setattr__(result, "__dict__", _detached(vars(node), copies))
+        if isinstance(state := object.__getstate__(node), tuple):
+            for slot, value in state[1].items():
+                object.__setattr__(result, slot, _detached(value, copies))
+    return result
