@@ -12,6 +12,7 @@ from safetensors import safe_open
 import asynctensor as at
 from asynctensor._stores.local import LocalPath
 from asynctensor._stores.local_sink import LocalSink, temporary_name
+from asynctensor._training import file_plan
 from tests.support import MIB
 
 torch = pytest.importorskip("torch")
@@ -20,7 +21,7 @@ import torch.distributed.checkpoint as dcp  # noqa: E402
 from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner  # noqa: E402
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict  # noqa: E402
 
-from asynctensor.integrations.dcp import Reader, Writer, _writer  # noqa: E402
+from asynctensor.integrations.dcp import Reader, Writer  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 METADATA = "dcp-metadata.json"
@@ -89,7 +90,7 @@ def test_metadata_is_pytorchs_own_and_rebuilds_the_state(tmp_path):
 
 
 def test_a_large_rank_writes_several_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(_writer, "_SMALLEST_SHARE", 1)
+    monkeypatch.setattr(file_plan, "_SMALLEST_FILE", 1)
     dcp.save(state_of(1), storage_writer=Writer(tmp_path))
     assert len(data_files(tmp_path)) > 1
     assert_state(loaded(tmp_path), state_of(1))
@@ -263,3 +264,12 @@ def test_a_stale_file_that_cannot_be_removed_does_not_fail_the_save(tmp_path, mo
     dcp.save(state_of(2), storage_writer=Writer(tmp_path))
     assert "an unused file is left" in caplog.text
     assert_state(loaded(tmp_path), state_of(2))
+
+
+@pytest.mark.parametrize("use_collectives", [True, False])
+def test_a_folder_with_pytorchs_own_checkpoint_is_refused(tmp_path, use_collectives):
+    dcp.save(state_of(1), checkpoint_id=tmp_path, use_collectives=use_collectives)
+    before = sorted(os.listdir(tmp_path))
+    with pytest.raises(dcp.CheckpointException if use_collectives else FileExistsError, match="own format"):
+        dcp.save(state_of(2), storage_writer=Writer(tmp_path), use_collectives=use_collectives)
+    assert sorted(os.listdir(tmp_path)) == before

@@ -315,3 +315,12 @@ def test_files_that_cannot_be_read(tmp_path, version, tag, value, message):
     with pytest.raises(at.FormatError, match=message):
         CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")
     assert all(name.startswith("asynctensor") for name in set(sys.modules) - modules)
+
+
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)])
+def test_case_16_scalars_and_empty_arrays(tmp_path, make, shape):
+    for values in ([make(shape), make(5), make(shape), make(3), make(shape)], [make(shape)], []):
+        for actual, expected in zip(round_trip(values, tmp_path / "a.ckpt"), values, strict=True):
+            assert type(actual) is type(expected)
+            torch.testing.assert_close(actual, expected)

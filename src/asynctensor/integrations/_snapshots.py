@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from asynctensor._devices.context import current_streams
+from asynctensor._devices.host import HOST_ALIGNMENT
 from asynctensor._devices.memory import array_at
 from asynctensor._devices.place import CPU, Place
 from asynctensor._engine import order
@@ -22,12 +23,11 @@ from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import round_up
 from asynctensor._runtime.steps import Steps
 from asynctensor._runtime.transfer import Transfer
+from asynctensor._tensor.copying import settled
 from asynctensor._training.host_memory import Lease, Shelf
 from asynctensor._training.snapshot import fence
 from asynctensor._trees.walk import Flat
 from asynctensor.layout._dtypes import UINT8
-
-_ALIGNMENT = 64  # a cache line, and what PyTorch gives its own tensors
 
 
 class Snapshots:
@@ -45,7 +45,7 @@ class Snapshots:
         """
         streams = CallerStreams()
         source = Captured(Flat(None, names, arrays), streams)
-        regions = [region if region.resolve is None else region.resolve() for region in source.regions]
+        regions = [settled(region) for region in source.regions]
         devices = [place for place in source.places if not place.is_host]
         pairs = self._allocate(regions, devices)
         copies = [
@@ -75,13 +75,13 @@ class Snapshots:
             self._shelf = Shelf(self._kept)
             weakref.finalize(self, self._shelf.close).atexit = False
         distinct = {region.identity(): region for region in regions}
-        lease = Lease(sum(round_up(region.nbytes, _ALIGNMENT) for region in distinct.values()), self._shelf)
+        lease = Lease(sum(round_up(region.nbytes, HOST_ALIGNMENT) for region in distinct.values()), self._shelf)
         lease.pin_for(devices)
         pairs: dict[object, Pair] = {}
         offset = 0
         for identity, region in distinct.items():
             pairs[identity] = (lease.room_for(region, offset), region)
-            offset += round_up(region.nbytes, _ALIGNMENT)
+            offset += round_up(region.nbytes, HOST_ALIGNMENT)
         return pairs
 
 

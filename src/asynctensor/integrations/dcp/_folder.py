@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ from asynctensor._stores.resolve import locate
 
 T = TypeVar("T")
 
-_PYTORCH_METADATA = ".metadata"
+_PYTORCH_METADATA = re.compile(r"(__\d+)?\.metadata")  # one for each rank, if they saved without collectives
 
 
 class Folder:
@@ -41,8 +42,16 @@ class Folder:
         return self._run("the read of the metadata", self._read, writes=False)
 
     def leftovers(self) -> set[str]:
-        """The files of earlier saves, whether those were committed or not."""
-        return set(filter(dcp_metadata.is_made_by_a_save, self._run("the listing", self.location.list, writes=False)))
+        """The files of earlier saves, whether those were committed or not. Raises if no save may go here."""
+        names = self._run("the listing", self.location.list, writes=False)
+        if any(map(_PYTORCH_METADATA.fullmatch, names)):
+            raise FileExistsError(
+                errno.EEXIST,
+                "Holds a checkpoint in PyTorch's own format, which a plain dcp.load would go on reading; "
+                "remove it, or choose another folder",
+                self.name,
+            )
+        return set(filter(dcp_metadata.is_made_by_a_save, names))
 
     def commit(self, contents: Contents, leftovers: set[str], *, durable: bool) -> None:
         """Make `contents` the checkpoint in one step. Then remove what it replaces, and `leftovers`."""
@@ -59,7 +68,7 @@ class Folder:
         try:
             return dcp_metadata.parse(file.read_bytes(dcp_metadata.MAX_BYTES), file.name)
         except FileNotFoundError:
-            if _PYTORCH_METADATA in self.location.list():
+            if any(map(_PYTORCH_METADATA.fullmatch, self.location.list())):
                 raise FormatError(
                     f"{self.name} holds a checkpoint in PyTorch's own format; read it with dcp.FileSystemReader"
                 ) from None

@@ -19,18 +19,14 @@ from asynctensor._formats.safetensors import METADATA_KEY
 from asynctensor._io.images import check_fits, safetensors_image
 from asynctensor._io.open_files import with_file_slot
 from asynctensor._io.payload import CapturedPayload
-from asynctensor._io.shards import split_rows
 from asynctensor._io.writing import write_side_by_side
 from asynctensor._runtime.job import Job
-from asynctensor._runtime.settings import MIB
 from asynctensor._runtime.steps import Steps, call
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._stores.base import Location
+from asynctensor._training.file_plan import into_files
 from asynctensor.integrations.dcp._folder import Folder, HasFolder, remove_files
 from asynctensor.integrations.dcp._metadata import key_of, to_contents, to_metadata
-
-_FILES_PER_RANK = 8  # roughly: writes to one file queue on its lock
-_SMALLEST_SHARE = 64 * MIB  # arbitrary: below it, another file costs more than it gains
 
 
 @dataclass
@@ -110,8 +106,7 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
     def _write(self, payload: CapturedPayload) -> dict[int, str]:
         """Gives the file of each row."""
         save = self._thread.save
-        share = max(_SMALLEST_SHARE, -(-payload.nbytes // _FILES_PER_RANK))
-        groups = split_rows([entry.nbytes for entry in payload.entries], share)
+        groups = into_files(payload.entries, range(len(payload.entries)))
         files = dict(zip(new_data_names(save.rank, len(groups)), groups, strict=True))
         with Job[None](f"the save of rank {save.rank} to {save.folder.name}") as job:
             payload.enlist(job, save.folder.location.key)
