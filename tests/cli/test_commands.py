@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -208,3 +209,19 @@ def test_bench(cli, tmp_path, place):
     assert (status, os.listdir(tmp_path)) == (0, ["plot.png"])
     assert {"durable save", "cold load", "warm load"} < {each["work"] for each in data["results"]}
     assert all(each["share"] == each["gbps"] / each["ceiling_gbps"] > 0 for each in data["results"])
+
+
+def test_verify_decodes_what_is_deflated(cli, tmp_path):
+    torch.save({"good": torch.ones(9), "bad": torch.from_numpy(noise(50_000))}, "plain.pt")
+    with zipfile.ZipFile("plain.pt") as plain, zipfile.ZipFile("x.pt", "w", zipfile.ZIP_DEFLATED) as packed:
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name))
+        middle = packed.getinfo("plain/data/1").header_offset + 25_000
+    assert cli("verify", "x.pt")[0] == 0
+    data = bytearray((tmp_path / "x.pt").read_bytes())
+    data[middle] ^= 1
+    (tmp_path / "x.pt").write_bytes(data)
+    with pytest.raises(at.FormatError):
+        at.load("x.pt").result()
+    status, report, _ = cli("verify", "x.pt", "--json")
+    assert (status, report["damaged"]) == (1, [{"file": "x.pt", "tensor": "bad"}])

@@ -133,3 +133,11 @@ def test_same_dim_order_takes_orders_and_one_list():
 def test_an_array_of_data_is_not_read_as_a_list_of_sizes(function):
     with pytest.raises(TypeError, match="array of rank 2"):
         function(np.zeros((2, 3)))
+
+
+def test_a_memmap_is_an_array_like_any_other(tmp_path):
+    mapped = np.memmap(tmp_path / "x", np.int64, "w+", shape=2)
+    mapped[:] = 4, 5
+    assert layout.default_strides(mapped) == (5, 1)
+    with pytest.raises(TypeError, match="lone memmap"):
+        layout.is_contiguous(mapped)

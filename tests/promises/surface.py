@@ -1,4 +1,7 @@
-"""The public names and signatures, as text. `python -m tests.promises.surface` adds new ones to the snapshot."""
+"""The public names and signatures, as text. `python -m tests.promises.surface` adds new ones to the snapshot.
+
+It removes no line. When a signature gains an optional argument, delete its old line by hand.
+"""
 
 import importlib
 import inspect
@@ -39,6 +42,7 @@ def lines():
             name, value = f"at{suffix}.{key}", getattr(module, key)
             if inspect.isclass(value) and issubclass(value, Exception):
                 yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-3] or [Exception])
+                yield from (f"{name}.{attribute}" for attribute in vars(value("")) if not attribute.startswith("_"))
             elif not inspect.ismodule(value):
                 yield name + ("" if key in ("Tensor", "Transfer") else signature(value))  # those two are only received
             if inspect.isclass(value):
@@ -57,5 +61,9 @@ def lines():
         )
 
 
+def add_to(snapshot):
+    snapshot.write_text("".join(f"{line}\n" for line in sorted({*snapshot.read_text().splitlines(), *lines()})))
+
+
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(set(lines()))))
+    add_to(SNAPSHOT)

@@ -113,3 +113,17 @@ def test_trace_shows_every_stage_and_the_path_chosen(tmp_path):
     assert all(each["args"]["way"] in ("direct", "buffered") for each in events if each["name"] == "write")
     after = at.statistics().routes
     assert [after[route] - before.get(route, 0) for route in ("sim:0->file", "file->sim:1")] == [20 * MIB] * 2
+
+
+def test_released_that_is_first_read_in_a_forked_child_raises(tmp_path):
+    code = """
+parent = at.save(x, sys.argv[1])
+if os.fork() == 0:
+    try:
+        parent.released.result(5)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert "forked from" in run_python(SLOW_SOURCE + code, tmp_path / "x").stdout

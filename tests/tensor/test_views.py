@@ -146,3 +146,19 @@ def test_empty_checks_its_arguments(options, message):
 def test_in_raises_rather_than_miss_an_element():
     with pytest.raises(TypeError, match="numpy"):
         assert 3 in at.as_tensor(np.arange(5))
+
+
+@pytest.mark.parametrize("dtype", [">u4", np.dtype(">f4"), [("field", ">u4")]])
+def test_a_dtype_of_the_other_byte_order_is_refused(dtype):
+    t = at.as_tensor(pattern(4))
+    for action in (lambda: t.view_dtype(dtype), lambda: at.empty(4, dtype), lambda: at.tensor_copy(t, dtype=dtype)):
+        with pytest.raises(ValueError, match="byte order"):
+            action()
+
+
+def test_iterating_gives_views_of_the_rows():
+    t = at.as_tensor(pattern((2, 3)))
+    assert [(row.shape, row.offset, row.base is t) for row in t] == [((3,), 0, True), ((3,), 3, True)]
+    for action in (lambda: len(t), lambda: 1 in t, lambda: iter(t[0, 0])):
+        with pytest.raises(TypeError):
+            action()

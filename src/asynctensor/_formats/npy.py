@@ -26,8 +26,6 @@ _AS_JSON = {"(": "[", ")": "]", "True": "true", "False": "false", ",": "", "L": 
 def read_table(file: ByteRanges) -> Table:
     cursor = Cursor(file)
     start = cursor.take(len(MAGIC) + 2, "the .npy magic")
-    if not start.startswith(MAGIC):
-        raise FormatError(f"{file.name} does not start as a .npy file does")
     version = start[-2], start[-1]
     if version not in _VERSIONS:
         raise FormatError(f"{file.name} has .npy version {version[0]}.{version[1]}; 1.0, 2.0 and 3.0 can be read")

@@ -42,7 +42,7 @@ def record_names(table: Table, file_name: str, sibling: Sibling) -> list[str] | 
     failure = None
     for suffix, read_variables in ((".json", _pir_variables), (".pdmodel", _legacy_variables)):
         program = sibling(suffix)
-        if program is None or program.name == file_name:
+        if program is None:
             continue
         try:
             variables = read_variables(program)

@@ -16,7 +16,7 @@ from asynctensor._formats.cursor import MemoryRanges
 from asynctensor._formats.limits import check_expansion, check_tensor_count, pickle_limit, quoted
 from asynctensor._formats.table import MAX_HEADER_BYTES, ByteRanges, Detail, Piece, Table
 from asynctensor._formats.unpickler import StandIn, Unpickler
-from asynctensor._trees.walk import MAX_DEPTH, Branch, Slot, child_name
+from asynctensor._trees.walk import MAX_DEPTH, Branch, Slot, child_name, is_flat
 from asynctensor.layout._dtypes import DType
 
 _KINDS: dict[type, str] = {list: "list", tuple: "tuple", OrderedDict: "ordered", Counter: "counter"}
@@ -61,13 +61,7 @@ class _Measured:
 def build_table(format_name: str, root: object, reader: Unpickler, source: Source) -> Table:
     builder = _Builder(Table(format_name), reader, source)
     skeleton = builder.number(builder.measure(root, 0), None)
-    is_dict_of_names = (
-        type(skeleton) is Branch
-        and skeleton.kind == "dict"
-        and all(type(child) is Slot for child in skeleton.children)
-        and all(type(key) is str for key in skeleton.keys)
-    )
-    builder.table.tree = None if is_dict_of_names else (skeleton,)
+    builder.table.tree = None if is_flat(skeleton) else (skeleton,)
     return builder.table
 
 

@@ -1,7 +1,7 @@
 """What the command line does to an open file, in bounded memory: convert it, check it, and read flat ranges of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from asynctensor._engine.pipeline import Countdown, Route
@@ -12,14 +12,15 @@ from asynctensor._errors import FormatError
 from asynctensor._formats.safetensors_writer import Entry
 from asynctensor._formats.table import Detail
 from asynctensor._interop.results import after_cast, cast_dtype
-from asynctensor._io.catalog import Catalog
+from asynctensor._io.catalog import Catalog, OpenFile
 from asynctensor._io.payload import Payload
 from asynctensor._io.reading import digests_of, names_between, read_elements
 from asynctensor._io.save import Target
 from asynctensor._io.selection import Selection
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
-from asynctensor._runtime.steps import Steps
+from asynctensor._runtime.steps import Steps, call
+from asynctensor._runtime.threads import unbounded
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._trees.walk import Branch, Slot, nodes
 
@@ -73,7 +74,7 @@ def _payload(route: Route, catalog: Catalog, keys: Sequence[str] | None, dtype: 
 
 
 def find_damage(catalog: Catalog, progress: ProgressOption) -> Transfer[list[tuple[str, list[str]]]]:
-    """Each damaged file, with the tensors that have bytes in its bad blocks."""
+    """Each damaged file, with the tensors that have bytes in its bad blocks or cannot be decoded."""
 
     def steps(job: Job[Any]) -> Steps[list[tuple[str, list[str]]]]:
         found = []
@@ -82,8 +83,9 @@ def find_damage(catalog: Catalog, progress: ProgressOption) -> Transfer[list[tup
             if digests := digests_of(file, lambda start, end, blocks=blocks: blocks.add((start, end))):  # type: ignore[misc]
                 yield from hash_data(Route(job), file.source, digests, counted=True)
                 file.source.check_unchanged()
-            if blocks:
-                names = (name for block in sorted(blocks) for name in names_between(file, *block))
+            names = [name for block in sorted(blocks) for name in names_between(file, *block)]
+            names += yield from _undecodable(job, file)
+            if names:
                 found.append((file.source.name, list(dict.fromkeys(names))))
         return found
 
@@ -91,6 +93,22 @@ def find_damage(catalog: Catalog, progress: ProgressOption) -> Transfer[list[tup
         job.total_bytes = sum(file.source.size - sums.start for file in catalog.files if (sums := file.table.checksums))
         job.start(steps(job))
     return Transfer(job)
+
+
+def _undecodable(job: Job[Any], file: OpenFile) -> Steps[list[str]]:
+    users: dict[Callable[[Any], bytes], list[str]] = {}
+    for row, detail in file.table.details.items():
+        for piece in detail.pieces or ():
+            if piece.decode is not None:
+                users.setdefault(piece.decode, []).append(file.table.names[row])
+    damaged = []
+    for decode, names in users.items():
+        job.check()
+        try:
+            yield from call(unbounded, decode, file.source)
+        except FormatError:
+            damaged += names
+    return damaged
 
 
 def read_flat(catalog: Catalog, ranges: Sequence[tuple[int, int, int]]) -> Transfer[list[Region]]:

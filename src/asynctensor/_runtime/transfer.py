@@ -57,6 +57,7 @@ class Transfer(Coroutine[Any, Any, T]):
         if self._released is None:
             signal: Job[None] = Job(f"the release of {self._job.label}")
             signal.outcome = signal.released = self._job.released
+            signal._process = self._job._process  # so that a forked child's wait raises
             signal.after = [(self._job, self._job.released)]
             self._job.released.add_callback(signal.after.clear)
             self._released = Transfer(signal, wait_cancels=False)

@@ -21,7 +21,7 @@ from asynctensor._tensor.foreign import describe_foreign
 from asynctensor._tensor.sizing import DYNAMISMS, Dynamism, Sizing, resize_problem
 from asynctensor._tensor.storage import Storage, derived
 from asynctensor.layout import _indexing, _registry, _reshaping, _restriding, _retyping, _splitting
-from asynctensor.layout._bounds import check_within, checked_layout
+from asynctensor.layout._bounds import check_within
 from asynctensor.layout._contiguity import is_contiguous, is_dense
 from asynctensor.layout._dim_order import dim_order as order_of_strides
 from asynctensor.layout._dims import INT64_MAX, as_ints, checked_shape
@@ -186,7 +186,7 @@ class Tensor:
         self, shape: int | Iterable[int], strides: int | Iterable[int], offset: int | None = None
     ) -> "Tensor":
         """Any view within the storage. ``offset`` counts from its start, and is this tensor's by default."""
-        return self._checked_view(checked_layout(shape, strides, self._layout.offset if offset is None else offset))
+        return self._checked_view(_restriding.as_strided(self._layout, shape, strides, offset))
 
     def view_dtype(self, dtype: Any) -> "Tensor":
         """The same bytes as another dtype. If that has another size, the last dim changes to match."""

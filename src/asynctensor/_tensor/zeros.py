@@ -8,6 +8,7 @@ import numpy as np
 
 from asynctensor._devices.backend import device_errors
 from asynctensor._devices.context import Mark, current_streams, get_context, mark, order_after
+from asynctensor._devices.host import HOST_ALIGNMENT
 from asynctensor._devices.memory import address_of, advise_huge_pages
 from asynctensor._devices.place import CPU, PINNED, Place
 from asynctensor._devices.registry import backend_of
@@ -18,7 +19,6 @@ from asynctensor._runtime.settings import KIB
 from asynctensor.layout._dtypes import UINT8
 
 _SEED_BYTES = 16 * KIB  # only these cross the link; the device doubles them until the memory is full
-_ALIGNMENT = 64  # what JAX needs to share memory
 
 
 class Clearing(NamedTuple):
@@ -36,8 +36,8 @@ class Clearing(NamedTuple):
 def allocate_zeros(place: Place, nbytes: int) -> tuple[Region, Clearing | None]:
     """On the caller's thread. A device writes the zeros on the caller's stream, so the host does not wait."""
     if place is CPU:
-        owner = np.zeros(nbytes + _ALIGNMENT, np.uint8)  # the system's fresh pages cost nothing until touched
-        address = address_of(owner) + -address_of(owner) % _ALIGNMENT
+        owner = np.zeros(nbytes + HOST_ALIGNMENT, np.uint8)  # the system's fresh pages cost nothing until touched
+        address = address_of(owner) + -address_of(owner) % HOST_ALIGNMENT
         advise_huge_pages(address, nbytes)
         return Region(CPU, address, (nbytes,), None, UINT8, owner), None
     if place.is_host:

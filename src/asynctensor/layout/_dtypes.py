@@ -89,4 +89,6 @@ def as_dtype(value: object) -> DType:
         dtype = np.dtype(value)  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError):
         raise TypeError(f"{value!r} is not a dtype; the names are {', '.join(DTYPES)}") from None
+    if not dtype.isnative:
+        raise ValueError(f"dtype {dtype} is not in this machine's byte order; tensor_copy converts an array of it")
     return from_numpy(dtype)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol, TypeGuard, cast
 
+import numpy as np
+
 MAX_RANK = 64  # NumPy's limit
 
 
@@ -32,7 +34,7 @@ class Strided(Protocol):
 def is_laid_out(value: object) -> TypeGuard[Strided]:
     """Whether ``value`` is a ``Layout`` or a ``Tensor``, rather than a list of numbers."""
     # A NumPy array has a shape and strides too, but its strides count bytes, and it may itself hold a shape.
-    return hasattr(value, "offset")
+    return hasattr(value, "offset") and not isinstance(value, np.ndarray)  # a memmap has an offset
 
 
 def shape_of(value: Sequence[int] | Strided) -> Sequence[int]:
