@@ -17,6 +17,7 @@ from asynctensor._formats import manifest, seal
 from asynctensor._io import step_folder
 from asynctensor._sparse import stored
 from asynctensor._stores.local import LocalPath
+from asynctensor._training.draft import Draft
 from asynctensor._training.root import Root
 from asynctensor._training.saving import Save
 from tests.support import eventually
@@ -411,3 +412,20 @@ def test_a_flipped_version_in_a_data_file_is_damage(tmp_path):
         file.write_bytes(file.read_bytes().replace(b'version":"1"', b'version":"3"'))
         with pytest.warns(RuntimeWarning, match="step 2 .* is damaged"):
             assert restored(checkpoints, fallback=True)[0] == 1
+
+
+@pytest.mark.anyio
+async def test_a_failure_that_is_awaited_does_not_cost_a_queued_save(tmp_path, monkeypatch):
+    publish = Draft.publish
+    monkeypatch.setattr(
+        Draft, "publish", lambda draft, *a: (no_space if draft.commit.step == 1 else publish)(draft, *a)
+    )
+    async with at.Checkpointer(tmp_path) as checkpoints:
+        with held_writes(monkeypatch):
+            watcher = asyncio.create_task(await checkpoints.save(1, state_of(1)))
+            await asyncio.sleep(0)
+            queued = checkpoints.save(2, state_of(2))
+        queued.result(60)  # blocks the loop, so the watcher is last to wake
+        with pytest.raises(OSError, match="No space"):
+            await watcher
+    assert checkpoints.steps() == [2]

@@ -11,9 +11,9 @@ from asynctensor._engine.pipeline import Countdown
 from asynctensor._engine.region import Region
 from asynctensor._engine.write_plan import Fetch
 from asynctensor._formats.safetensors_writer import Entry
+from asynctensor._formats.table import DEVICE_SUFFIX
 from asynctensor._interop.capture import Captured, capture
 from asynctensor._interop.results import after_cast, cast_dtype
-from asynctensor._io.tree_reader import DEVICE_SUFFIX
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.steps import Steps

@@ -14,7 +14,7 @@ from asynctensor._engine.landing import LARGE_BYTES
 from asynctensor._engine.pipeline import Route
 from asynctensor._engine.region import Region, dense_order
 from asynctensor._errors import NewerFormat
-from asynctensor._formats.table import DEVICE_SUFFIX as DEVICE_SUFFIX
+from asynctensor._formats.table import DEVICE_SUFFIX
 from asynctensor._interop.destinations import Destinations
 from asynctensor._interop.framework import Framework
 from asynctensor._interop.frameworks import BY_NAME, NUMPY

@@ -48,8 +48,12 @@ class Transfer(Coroutine[Any, Any, T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Block until the work is done. A ``TimeoutError`` leaves it running; Ctrl-C cancels it."""
-        self._block(self._job.outcome, timeout)
-        return self._job.collect()
+        self._job.waiters.append(None)
+        try:
+            self._block(self._job.outcome, timeout)
+            return self._job.collect()
+        finally:
+            self._job.waiters.pop()
 
     @property
     def released(self) -> "Transfer[None]":
@@ -107,8 +111,12 @@ class Transfer(Coroutine[Any, Any, T]):
         return f"<Transfer {self._job.label}: {state}, {self._job.done_bytes} of {self._job.total_bytes} bytes>"
 
     async def _wait(self, cancels: bool) -> T:
-        await self._until(cancels)
-        return self._job.collect()
+        self._job.waiters.append(None)
+        try:
+            await self._until(cancels)
+            return self._job.collect()
+        finally:
+            self._job.waiters.pop()
 
     async def _until(self, cancels: bool, *earlier: Future[Any]) -> None:
         job = self._job

@@ -141,7 +141,7 @@ class Checkpointer:
         with Job[tuple[int, Any]](f"the restore from {root.name}") as job:
             reader.enlist(job, root.location.key)  # and so after the saves that were called earlier
             steps = restoring.restore(job, root, reader, step, fallback, writer.note_damage)
-            job.start(steps if root.pool is unbounded else with_file_slot(job, steps))
+            job.start(with_file_slot(job, steps) if root.is_local else steps)
         return Transfer(job)
 
     def steps(self) -> list[int]:

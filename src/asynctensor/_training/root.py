@@ -41,7 +41,7 @@ class Root:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.name, self.pool = location.name, location.pool
-        self.is_local = isinstance(location, LocalPath)
+        self.is_local = location.is_local
 
     def folder(self, step: int) -> Location:
         return self.location.child(folder_name(step))

@@ -91,7 +91,7 @@ class Save:
             draft = yield from call(unbounded, writer.new_draft, self._step)
             yield from self._capture(draft)
             steps = self._store(draft)
-            yield from steps if pool is unbounded else with_file_slot(self._job, steps)
+            yield from with_file_slot(self._job, steps) if writer.root.is_local else steps
         except Exception as error:
             if draft is not None:
                 yield from call(pool, draft.discard)
