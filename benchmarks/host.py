@@ -27,7 +27,7 @@ def everything(folder, name, rounds=3, without=()):
 
 
 def usual(folder):
-    saves, cold, warm = everything(folder, "usual")
+    saves, cold, warm = everything(folder, "usual", rounds=5)
     target("durable save over safetensors plus fsync", saves["safetensors"] / saves[OURS], at_least=1.15)
     target("durable save over raw direct writes", saves[CEILING] / saves[OURS], at_least=0.9)
     target("cold load over safetensors.numpy", cold["safetensors.numpy"] / cold[OURS], at_least=2.5)

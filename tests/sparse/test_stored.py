@@ -200,6 +200,7 @@ def good_state():
     ("name", "value", "words"),
     [
         ("version", 2, "version 2, and this reads 1; upgrade"),
+        pytest.param("version", 10**5000, "malformed", id="a version too long to print"),
         ("key_dtype", "float32", "key_dtype is float32"),
         ("value_shape", "3", "is uint8[20, 8], and not uint8[20, 12]"),
         ("exported", 1, "period 1 is exported"),

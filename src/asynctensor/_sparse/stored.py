@@ -133,7 +133,7 @@ class StoredRows(NamedTuple):
 def rebuilt(state: Mapping[str, Any], place: Place) -> tuple[Table, list[StoredRows]]:
     """A table that has all but its rows, and the rows for `write_rows`. Raises FormatError for a bad state."""
     version = state.get("version")
-    if type(version) is int and version > VERSION:
+    if type(version) is int and VERSION < version < 2**63:
         raise NewerFormat(f"a stored MapTensor has version {version}, and this reads {VERSION}; upgrade asynctensor")
     try:
         _number(state, "version", VERSION, VERSION + 1)
