@@ -13,7 +13,8 @@ import numpy.typing as npt
 
 from asynctensor._devices.context import get_context, mark
 from asynctensor._devices.memory import address_of, map_pages
-from asynctensor._runtime.settings import MIB, settings, usable_cpus
+from asynctensor._runtime.settings import MIB, usable_cpus
+from asynctensor._runtime.threads import DISK_QUEUE
 from asynctensor._stores import syscalls
 from asynctensor._tensor.tensor import Tensor
 
@@ -63,9 +64,7 @@ def write(path: str, nbytes: int) -> None:
         syscalls.reserve(file.fileno(), nbytes)
         direct = syscalls.reopen_direct(file.fileno(), os.O_WRONLY)
         try:
-            _in_blocks(
-                nbytes, settings().lanes, lambda view, at: syscalls.write_fully(direct or file.fileno(), [view], at)
-            )
+            _in_blocks(nbytes, DISK_QUEUE, lambda view, at: syscalls.write_fully(direct or file.fileno(), [view], at))
         finally:
             syscalls.close_quietly(direct)
         syscalls.sync(file.fileno())
@@ -75,9 +74,8 @@ def read(path: str, *, direct: bool) -> None:
     with open(path, "rb", buffering=0) as file:
         other = syscalls.reopen_direct(file.fileno(), os.O_RDONLY) if direct else None
         try:
-            _in_blocks(
-                os.path.getsize(path), settings().lanes, lambda view, at: os.preadv(other or file.fileno(), [view], at)
-            )
+            threads = DISK_QUEUE if direct else usable_cpus()
+            _in_blocks(os.path.getsize(path), threads, lambda view, at: os.preadv(other or file.fileno(), [view], at))
         finally:
             syscalls.close_quietly(other)
 

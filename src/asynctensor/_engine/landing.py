@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctensor._devices.memory import HUGE_PAGE, MEMORY, address_of, advise_small_pages, copy_bytes
+from asynctensor._devices.memory import HUGE_PAGE, MEMORY, address_of, advise_small_pages, copy_bytes, populate
 from asynctensor._devices.place import CPU
 from asynctensor._engine.region import Region, Shape
 from asynctensor._runtime.settings import KIB, PAGE, round_up
@@ -83,6 +83,12 @@ class Landing:
             views += [MEMORY[self._base + start : self._base + first], MEMORY[run.shift + first : run.shift + last]]
             start = last
         return [view for view in (*views, MEMORY[self._base + start : self._base + end]) if len(view)]
+
+    def commit_pages(self) -> None:
+        """On a lane. Left to the reads, it would keep as many CPUs busy as there are reads in flight."""
+        for run in self._runs:
+            first, last = run.pages
+            populate(run.shift + first, last - first)
 
     def copy_edges(self) -> None:
         """The parts of pages at either end of each run have landed in the buffer."""

@@ -14,7 +14,7 @@ from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import MIB, PAGE, round_up, usable_cpus
 from asynctensor._runtime.steps import Steps, Task
-from asynctensor._runtime.threads import lanes
+from asynctensor._runtime.threads import DISK_QUEUE, lanes
 from asynctensor._stores.base import Endpoint, Halted
 
 T = TypeVar("T")
@@ -88,8 +88,8 @@ class Route:
         return piece, round_up(piece, block_bytes)
 
     def window_for(self, store: Endpoint) -> int | None:
-        """Direct I/O leaves its lanes idle, so it gets all of them."""
-        return max(2, self.job.settings.lanes) if store.direct and not self._background else store.window
+        """A chunk that waits for direct I/O holds no lane, so more of them are in flight."""
+        return DISK_QUEUE + self.window if store.direct and not self._background else store.window
 
     def context_of(self, place: Place) -> DeviceContext:
         return self.context if self.context is not None and self.context.place is place else get_context(place)

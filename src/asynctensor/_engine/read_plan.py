@@ -177,7 +177,8 @@ class _Plan:
             began = tracing.now()
             landing = Landing(address - first, low, high, plain, in_place=direct and not converted)
             if direct:
-                source.read_direct(first, landing.views(first, first + nbytes), ranges[0][1] - first)
+                landing.commit_pages()
+                yield from source.read_direct(first, landing.views(first, first + nbytes), ranges[0][1] - first)
                 landing.copy_edges()
             else:
                 for start, end in ranges:

@@ -69,8 +69,7 @@ def _default(name: str) -> Any:
     text = os.environ.get(variable, "").strip()
     if text:
         return _checked(name, int(text) if text.isdecimal() else text, variable)
-    # Lanes that wait for a disk keep its queue full, so even two cores have a use for eight.
-    lanes = min(16, max(8, usable_cpus()))
+    lanes = min(16, usable_cpus() + 1)  # more would only keep the event loop from a CPU
     return {"staging_bytes": 256 * MIB, "direct_io": "auto", "chunk_bytes": 8 * MIB, "lanes": lanes}[name]
 
 

@@ -11,6 +11,7 @@ from asynctensor._runtime.settings import settings
 
 logger = logging.getLogger("asynctensor")
 
+DISK_QUEUE = 16  # direct calls in flight; with 8, even a virtual disk had idle moments
 _IDLE_SECONDS = 20.0  # arbitrary: threads outlast the pause between two transfers, but not a burst's aftermath
 
 
@@ -76,12 +77,13 @@ class ThreadPool:
 
 lanes = ThreadPool("lane", lambda: settings().lanes)  # move bytes; never wait for a device, a peer or a user's code
 workers = ThreadPool("worker", lambda: 4)  # run the steps of jobs between their waits
+disks = ThreadPool("disk", lambda: DISK_QUEUE)  # wait for direct reads and writes, which need no CPU
 filesystem = ThreadPool("filesystem", lambda: 16)  # open, fsync, rename
 unbounded = ThreadPool("call", lambda: sys.maxsize)  # whatever may block for ever: peers and users' functions
 
 
 @after_fork
 def _discard_threads() -> None:
-    for pool in (lanes, workers, filesystem, unbounded):
+    for pool in (lanes, workers, disks, filesystem, unbounded):
         keep_forever(pool._tasks)
         pool._reset()

@@ -41,7 +41,7 @@ class Source(Endpoint, ABC):
     def prefers_direct(self, offset: int, nbytes: int) -> bool:
         return False
 
-    def read_direct(self, offset: int, views: Sequence[memoryview], needed: int) -> None:
+    def read_direct(self, offset: int, views: Sequence[memoryview], needed: int) -> Steps[None]:
         """Read at least `needed` bytes around the page cache. `offset` and `views` are whole pages."""
         raise NotImplementedError
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.settings import MIB, PAGE, settings
-from asynctensor._runtime.steps import Steps
+from asynctensor._runtime.steps import Steps, call
+from asynctensor._runtime.threads import disks
 from asynctensor._stores import syscalls
 from asynctensor._stores.base import Sink
 
@@ -88,9 +89,8 @@ class LocalSink(Sink):
 
     def write(self, offset: int, views: Sequence[memoryview], halt: Future[None]) -> Steps[None]:
         with syscalls.naming(self.name):
-            if not (self.direct and len(views) == 1 and self._write_direct(offset, views[0])):
+            if not (self.direct and len(views) == 1 and (yield from call(disks, self._write_direct, offset, views[0]))):
                 syscalls.write_fully(self.descriptor, views, offset)
-        yield from ()
 
     def _write_direct(self, offset: int, view: memoryview) -> bool:
         """Whole pages go around the cache, and the ragged ends through it."""

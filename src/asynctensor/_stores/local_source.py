@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from asynctensor._errors import FormatError
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.settings import MIB, settings
-from asynctensor._runtime.steps import Steps
+from asynctensor._runtime.steps import Steps, call
+from asynctensor._runtime.threads import disks
 from asynctensor._stores import syscalls
 from asynctensor._stores.base import Source
 
@@ -53,7 +54,10 @@ class LocalSource(Source):
             return False
         return not self._cached[(offset + nbytes // 2) * len(self._cached) // (self.size + 1)]
 
-    def read_direct(self, offset: int, views: Sequence[memoryview], needed: int) -> None:
+    def read_direct(self, offset: int, views: Sequence[memoryview], needed: int) -> Steps[None]:
+        return call(disks, self._read_direct, offset, views, needed)
+
+    def _read_direct(self, offset: int, views: Sequence[memoryview], needed: int) -> None:
         count = 0
         try:
             if self._direct is not None:
