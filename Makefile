@@ -13,7 +13,7 @@ comma := ,
 .DEFAULT_GOAL := run
 include seaweedfs.mk
 
-.PHONY: run test test-main test-paddle test-gpu lint stress bench bench-gpu
+.PHONY: run test test-main test-paddle test-gpu lint stress stress-fuzz stress-kills stress-soak bench bench-gpu
 
 run: .venv/.base
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -29,9 +29,16 @@ test-paddle: .venv-paddle/.test
 test-gpu: .venv/.test
 	$(BIN)/python -m pytest -q -m gpu --ignore tests/paddle $(ARGS)
 
-stress: .venv/.test
-	$(BIN)/python -m tests.stress.kills --kills 1000
+# With -j, the parts run side by side.
+stress: stress-fuzz stress-kills stress-soak
+
+stress-fuzz: .venv/.test
 	$(BIN)/python -m tests.stress.fuzz --inputs 1000000
+
+stress-kills: .venv/.test
+	$(BIN)/python -m tests.stress.kills --kills 1000
+
+stress-soak: .venv/.test
 	$(BIN)/python -m tests.stress.soak --seconds 600
 
 bench: .venv/.test

@@ -40,6 +40,15 @@ def usual(folder):
     )
 
 
+def ceilings(folder):
+    """The usual workload beside the ceilings alone, in more rounds: a disk's noise is as large as these gaps."""
+    state = peers.as_torch(peers.workload("usual", GIB))
+    saves = compare_saves(folder, state, {OURS: peers.savers(state)[OURS]}, rounds=15)
+    target("durable save over raw direct writes", saves[CEILING] / saves[OURS], at_least=0.9)
+    cold = compare_loads(folder, state, {OURS: peers.loaders(state)[OURS]}, rounds=15, cold=True)
+    target("cold load over raw direct reads", cold[CEILING] / cold[OURS], at_least=0.85)
+
+
 def model(folder):
     everything(folder, "model")
 
@@ -115,4 +124,4 @@ def start_up(folder):
 
 
 if __name__ == "__main__":
-    run_parts(usual, model, huge, transposed, small, tenfold, latency, start_up)
+    run_parts(usual, ceilings, model, huge, transposed, small, tenfold, latency, start_up)

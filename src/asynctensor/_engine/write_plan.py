@@ -65,7 +65,9 @@ class WritePlan:
 
     def write(self, sink: Sink, digests: Digests | None, gathered: Countdown, share: int = 1) -> Steps[None]:
         """`gathered` counts stored bytes as their sources are needed no more. `share` files are being written."""
-        yield from self._route.run(self._chunks(sink, digests, gathered), self._route.window_for(sink), share)
+        # What is fetched lies outside the staging pool, so only the window bounds it.
+        window = self._route.window_for(sink) if self._fetch is None else sink.window
+        yield from self._route.run(self._chunks(sink, digests, gathered), window, share)
 
     def hash(self, digests: Digests) -> Steps[None]:
         """A first pass, for a sink whose header cannot be patched."""
