@@ -202,6 +202,7 @@ def good_state():
         ("version", 2, "version 2, and this reads 1; upgrade"),
         pytest.param("version", 10**5000, "malformed", id="a version too long to print"),
         ("key_dtype", "float32", "key_dtype is float32"),
+        ("value_dtype", "a", "'a', which names no type"),
         ("value_shape", "3", "is uint8[20, 8], and not uint8[20, 12]"),
         ("exported", 1, "period 1 is exported"),
         ("parts", 3, "lacks '2/live/extent'"),

@@ -21,6 +21,7 @@ from asynctensor._sparse.options import Options, checked_options
 from asynctensor._sparse.row_moves import block_of, copy, gather, part_of, rows_at_once, scatter
 from asynctensor._sparse.table import Table
 from asynctensor._trees.objects import KEPT
+from asynctensor.layout._dtypes import DTYPES
 
 VERSION = 1
 _MOST_DELTAS = 16  # arbitrary: each is another file to keep, and to open in a restore
@@ -156,6 +157,9 @@ def _options(state: Mapping[str, Any]) -> Options:
     for name in ("key_dtype", "value_dtype", "value_shape"):
         if type(given[name]) is not str:
             raise ValueError(f"{name!r} is {given[name]!r:.80}, which is not a string")
+    for name in ("key_dtype", "value_dtype"):
+        if given[name] not in DTYPES:  # `np.dtype` would take a far larger language
+            raise ValueError(f"{name!r} is {given[name]!r:.80}, which names no type of numbers")
     given["value_shape"] = [int(size) for size in given["value_shape"].split(",") if size]
     return checked_options(**given)
 

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from asynctensor._trees.walk import MAX_DEPTH, Branch, Slot, child_name
 from asynctensor.layout._dtypes import DTYPES
 
 _MAPPINGS = ("dict", "ordered", "counter", "object")
+# Strings and times. `np.dtype` takes a far larger language, parts of which warn or run a parser of Python.
+_OTHER_SCALARS = re.compile(r"[<|]([SU][0-9]{1,9}|[Mm]8(\[[0-9]{0,10}[A-Za-z]{1,2}\])?)")
 
 
 def describe(node: Any, name: str | None = None) -> Any:
@@ -121,7 +124,7 @@ def _value(node: Any) -> Any:
 
 def _numpy_scalar(name: str, digits: str) -> Any:
     data = bytes.fromhex(digits)
-    if name not in DTYPES and name[1:2] not in ("m", "M", "S", "U"):
+    if name not in DTYPES and not _OTHER_SCALARS.fullmatch(name):
         raise TypeError(name)
     dtype = DTYPES[name].numpy if name in DTYPES else np.dtype(name)
     if dtype.hasobject or dtype.itemsize != len(data):
