@@ -1,5 +1,7 @@
 """Small tools that tests of several rooms share."""
 
+import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import asynctensor as at
 from asynctensor._devices.context import current_streams
@@ -65,3 +68,15 @@ def eventually(condition, seconds=20):
 def run_python(code, *args, timeout=120, **options):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def ways(trace, stage):
+    """How each chunk of a stage was moved, in order."""
+    return [each["args"]["way"] for each in json.loads(trace.read_text())["traceEvents"] if each["name"] == stage]
+
+
+def skip_without_direct_io(folder):
+    try:
+        os.close(os.open(folder / "probe", os.O_CREAT | os.O_WRONLY | os.O_DIRECT))
+    except OSError as error:
+        pytest.skip(f"direct I/O is refused here: {error}")

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import gc
-import json
 import os
 import weakref
 
@@ -13,7 +12,7 @@ import safetensors.numpy
 import torch
 
 import asynctensor as at
-from tests.support import KIB, MIB, assert_same, noise, run_python
+from tests.support import KIB, MIB, assert_same, noise, run_python, skip_without_direct_io, ways
 
 TREE = {
     "ragged": noise(4 * MIB + 64, 1),
@@ -33,13 +32,12 @@ def path(tmp_path):
 
 
 def traced_load(path, **options):
-    with at.trace(path.with_name("trace")):
+    skip_without_direct_io(path.parent)
+    with at.trace(trace := path.with_name("trace")):
         back = at.load(path, **options).result()
-    events = json.loads(path.with_name("trace").read_text())["traceEvents"]
-    ways = {each["args"]["way"] for each in events if each["name"] == "read"}
-    if not any(way.startswith("direct") for way in ways):
-        pytest.skip("this filesystem refuses direct I/O")
-    return back, ways
+    reads = ways(trace, "read")
+    assert any(way.startswith("direct") for way in reads)
+    return back, reads
 
 
 def assert_is_the_tree(back, names=TREE):
@@ -53,8 +51,8 @@ def assert_is_the_tree(back, names=TREE):
 @pytest.mark.parametrize("chunk_bytes", [MIB, None])
 def test_large_results_are_filled_in_place(path, framework, verify, chunk_bytes):
     at.configure(chunk_bytes=chunk_bytes)
-    back, ways = traced_load(path, framework=framework, verify=verify)
-    assert "direct, in place" in ways
+    back, reads = traced_load(path, framework=framework, verify=verify)
+    assert "direct, in place" in reads
     assert_is_the_tree(back)
 
 

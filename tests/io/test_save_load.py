@@ -22,24 +22,23 @@ import safetensors.torch
 import torch
 
 import asynctensor as at
-from tests.support import KIB, MIB, assert_same, eventually, held_stream, noise, pattern, to_numpy
+from tests.support import (
+    KIB,
+    MIB,
+    assert_same,
+    eventually,
+    held_stream,
+    noise,
+    pattern,
+    skip_without_direct_io,
+    to_numpy,
+    ways,
+)
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "x.safetensors"
-
-
-def ways(trace, stage):
-    """How each chunk of a stage was moved, in order."""
-    return [each["args"]["way"] for each in json.loads(trace.read_text())["traceEvents"] if each["name"] == stage]
-
-
-def skip_without_direct_io(folder):
-    try:
-        os.close(os.open(folder / "probe", os.O_CREAT | os.O_WRONLY | os.O_DIRECT))
-    except OSError as error:
-        pytest.skip(f"direct I/O is refused here: {error}")
 
 
 def handmade(path, tensors, data_start=None, metadata=None):
