@@ -22,7 +22,7 @@ HOST_POINTER_TESTS := tests/devices/test_backend_contract.py tests/engine/test_s
 	tests/devices/test_cuda.py::test_many_small_arrays_at_every_alignment
 # These install the package, or start trainers, servers and other Pythons. `make test ALL=1` includes them.
 SLOW_TESTS := tests/promises/test_install.py tests/stores/test_saves_at_exit.py tests/states/test_resume.py \
-	tests/training/test_processes.py tests/publish/test_under_load.py \
+	tests/training/test_processes.py tests/publish/test_under_load.py tests/writers/test_plug_ins.py \
 	$(addprefix tests/integrations/,test_dcp_ranks.py test_serve_example.py test_transformers.py)
 LAB_TESTS := tests/devices tests/engine tests/io tests/sparse tests/streams tests/tensor tests/training
 WITHOUT_CUPY_TESTS := tests/devices tests/training/test_on_cuda.py -k "not lightning and not jax"

@@ -17,7 +17,10 @@ from asynctensor._errors import (
     FormatError,
     LimitError,
     MismatchError,
+    NewerFormat,
+    NoCheckpoint,
     PlaceError,
+    SourceChanged,
     TransferCancelled,
 )
 from asynctensor._io.load import load
@@ -32,18 +35,19 @@ from asynctensor._trees.objects import revivers as _revivers
 from asynctensor.layout._registry import register_view
 
 if TYPE_CHECKING:
+    from asynctensor._checkpoint.checkpointer import Checkpointer
     from asynctensor._copy_rows import copy_rows
     from asynctensor._interop.adopt import as_tensor, from_dlpack
     from asynctensor._interop.fusion import flatten
     from asynctensor._io.create import TensorWriter, create
     from asynctensor._io.open import TensorFile, TensorInfo, open
+    from asynctensor._io.read.read_ahead import ReadAhead
     from asynctensor._io.streams import iter_bytes, receive, send, tensor_from_stream, tensor_to_stream
+    from asynctensor._prefetch.consumer import prefetch
     from asynctensor._publish.publisher import Publisher
-    from asynctensor._publish.subscriber import Subscriber
+    from asynctensor._publish.subscriber import Subscriber, Update
     from asynctensor._sparse.export import ExportData
     from asynctensor._sparse.map_tensor import MapTensor
-    from asynctensor._training.checkpoint.checkpointer import Checkpointer
-    from asynctensor._training.prefetch.consumer import prefetch
 
 __version__ = "0.1.0"
 
@@ -59,10 +63,14 @@ __all__ = [
     "LimitError",
     "MapTensor",
     "MismatchError",
+    "NewerFormat",
+    "NoCheckpoint",
     "Place",
     "PlaceError",
     "Publisher",
+    "ReadAhead",
     "SimBackend",
+    "SourceChanged",
     "Statistics",
     "Storage",
     "Subscriber",
@@ -72,6 +80,7 @@ __all__ = [
     "TensorWriter",
     "Transfer",
     "TransferCancelled",
+    "Update",
     "as_tensor",
     "configure",
     "copy_rows",
@@ -102,18 +111,28 @@ __all__ = [
 # Imported on first use, to keep `import asynctensor` quick. `save` and `load` are not, since their first call would
 # stall its event loop: beside PyTorch, an import can set off a garbage collection of a tenth of a second.
 _LAZY = {
-    **dict.fromkeys(("as_tensor", "from_dlpack"), "_interop.adopt"),
-    "copy_rows": "_copy_rows",
-    "flatten": "_interop.fusion",
-    **dict.fromkeys(("open", "TensorFile", "TensorInfo"), "_io.open"),
-    **dict.fromkeys(("create", "TensorWriter"), "_io.create"),
-    **dict.fromkeys(("send", "receive", "iter_bytes", "tensor_to_stream", "tensor_from_stream"), "_io.streams"),
-    "Checkpointer": "_training.checkpoint.checkpointer",
-    "Publisher": "_publish.publisher",
-    "Subscriber": "_publish.subscriber",
+    "Checkpointer": "_checkpoint.checkpointer",
     "ExportData": "_sparse.export",
     "MapTensor": "_sparse.map_tensor",
-    "prefetch": "_training.prefetch.consumer",
+    "Publisher": "_publish.publisher",
+    "ReadAhead": "_io.read.read_ahead",
+    "Subscriber": "_publish.subscriber",
+    "TensorFile": "_io.open",
+    "TensorInfo": "_io.open",
+    "TensorWriter": "_io.create",
+    "Update": "_publish.subscriber",
+    "as_tensor": "_interop.adopt",
+    "copy_rows": "_copy_rows",
+    "create": "_io.create",
+    "flatten": "_interop.fusion",
+    "from_dlpack": "_interop.adopt",
+    "iter_bytes": "_io.streams",
+    "open": "_io.open",
+    "prefetch": "_prefetch.consumer",
+    "receive": "_io.streams",
+    "send": "_io.streams",
+    "tensor_from_stream": "_io.streams",
+    "tensor_to_stream": "_io.streams",
 }
 
 

@@ -1,25 +1,27 @@
 """`copy_rows`."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from asynctensor._engine.launch import launch
 from asynctensor._engine.pipeline import Pipeline
-from asynctensor._engine.plans.rows import Rows, footprint_of, move_rows
-from asynctensor._engine.region import Region
-from asynctensor._engine.regions import distinct
+from asynctensor._engine.plans.rows import Rows, footprint_of, have_same_rows, move_rows
+from asynctensor._engine.regions import distinct, pick
+from asynctensor._engine.sources.choice import take_sources
+from asynctensor._engine.sources.rows import ChosenRows
 from asynctensor._engine.streams import CallerStreams
-from asynctensor._errors import MismatchError
-from asynctensor._interop.capture import Captured, capture, label
-from asynctensor._interop.destinations import Destinations, listed
+from asynctensor._interop.capture import Captured, capture
+from asynctensor._interop.destinations import Destinations
+from asynctensor._interop.matching import Match, Rules, Side
 from asynctensor._runtime.arguments import whole_number
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._trees.walk import Branch
 from asynctensor._types import Tree
 from asynctensor.layout._row_numbers import RowNumbers, as_row_numbers, wrap_rows
+
+_SOURCE = "src, in its chosen rows,"  # in messages
 
 
 def copy_rows(src: Tree, out: Tree, *, src_rows: object = None, out_rows: object = None, dim: int = 0) -> Transfer[Any]:
@@ -42,7 +44,8 @@ def copy_rows(src: Tree, out: Tree, *, src_rows: object = None, out_rows: object
 
     Raises:
         IndexError: A row number or ``dim`` is out of range.
-        MismatchError: The names, shapes, dtypes or numbers of rows of the two sides differ.
+        MismatchError: The names, shapes, dtypes or numbers of rows of the two sides differ, or one array of ``out``
+            would get different rows under two names. The transfer raises the latter.
         TypeError: ``src`` or ``out`` is not an array or a tree of usable arrays.
         ValueError: An array of ``out`` is read-only.
         DeviceError: A device failed or ran out of memory. The transfer raises this; the call raises the others.
@@ -50,89 +53,88 @@ def copy_rows(src: Tree, out: Tree, *, src_rows: object = None, out_rows: object
     Example:
         >>> await at.copy_rows(gpu_cache, host_cache, src_rows=[7, 3, 250], out_rows=[0, 1, 2])
     """
-    streams, dim = CallerStreams(), whole_number("dim", dim)
-    source, targets = capture(src, streams, keep_types=True), Destinations(out, streams, keep_types=True)
+    dim = whole_number("dim", dim)
+    streams = CallerStreams()
+    source = capture(src, streams, keep_types=True)
+    targets = Destinations(out, streams, keep_types=True)
     if not source.leaves and not isinstance(source.skeleton, Branch):
         raise TypeError(f"src must be an array or a tree of arrays, not a {type(src).__name__}")
-    positions = _matched(source, targets)
-    reading, writing = _Side("src", src_rows, dim), _Side("out", out_rows, dim)
-    pairs = []
-    for name, region, position in zip(source.names, source.regions, positions, strict=True):
-        pairs.append((writing.rows_of(name, targets.regions[position]), reading.rows_of(name, region)))
-        _check_fit(name, *pairs[-1])
-    written = {at: pairs[at] for at in targets.without_repeats(positions)}
-    writes, reads = (footprint_of([pair[side] for pair in written.values()]) for side in (0, 1))
+    read_rows = _chosen_rows("src", source, src_rows, dim)
+    written_rows = _chosen_rows("out", targets, out_rows, dim)
+    match = _match(source, read_rows, targets, written_rows)
+    destinations = pick(written_rows, match.targets_of(range(len(read_rows))))  # by source
+    written = match.written_sources()
+    writes = footprint_of(pick(destinations, written))
+    events = streams.events()
+    chosen = ChosenRows(source, read_rows)
+    sources = take_sources(chosen)
+
+    def taken(row: int) -> Rows:
+        """The rows to read. If the call has copied them, that copy has no others."""
+        numbers = None if row in chosen.copied else read_rows[row].numbers
+        return Rows(sources.regions[row], read_rows[row].dim, numbers)
 
     async def work(pipeline: Pipeline) -> Tree:
-        targets.will_write(positions)
-        last_of_each = cache(lambda count: _last_of_each(writing.by_count[count]))
-        moves = []
-        for at, (to, of) in written.items():
-            of = of._replace(region=source.regions[at])  # it may have been resolved since the call
-            if to.numbers is not None and len(kept := last_of_each(to.region.shape[to.dim])) < len(to.numbers):
-                to = to._replace(numbers=to.numbers[kept])
-                of = of._replace(numbers=kept if of.numbers is None else of.numbers[kept])
-            moves.append((to, of))
-        await move_rows(pipeline, moves, may_overlap=reads.overlaps(writes))
+        for row, first in match.doubles().items():
+            if not await have_same_rows(pipeline, taken(row), taken(first)):
+                match.add_differing(row, first)
+        match.raise_unless_fits(_SOURCE)
+        targets.will_write(match.targets_of(range(len(read_rows))))
+        moves = _without_repeats([(destinations[row], taken(row)) for row in written])
+        await move_rows(pipeline, moves, sources, may_overlap=not chosen.copied and sources.footprint.overlaps(writes))
         return out
 
-    job = Job[Any]("copy_rows", total_bytes=sum(of.nbytes for _, of in written.values()))
-    source.watch(job)
-    targets.watch(job, is_source=False)
+    job = Job[Any]("copy_rows", total_bytes=sum(read_rows[row].nbytes for row in written))
+    targets.watch(job)
     places = distinct([*source.places, *targets.places])
-    return launch(
-        job,
-        work,
-        reads=reads,
-        writes=writes,
-        events=streams.events(),
-        places=places,
-        prepare=source.resolve,
-    )
+    return launch(job, work, reads=sources, writes=writes, events=events, places=places)
 
 
-class _Side:
-    """The row numbers of `src` or of `out`, checked once for each length of array."""
+def _chosen_rows(role: str, arrays: Captured, numbers: object, dim: int) -> list[Rows]:
+    """The rows of each array of `src` or of `out`. The numbers are checked once for each length of array."""
+    given = None if numbers is None else as_row_numbers(numbers, f"{role}_rows")
+    if given is not None and given.ndim != 1:
+        raise IndexError(f"{role}_rows has shape {given.shape}; it must be a flat list of row numbers")
+    by_length: dict[int, RowNumbers] = {}
+    chosen = []
+    for name, region in zip(arrays.names, arrays.regions, strict=True):
+        what = f"{name!r} of {role}" if name else role
+        rank = len(region.shape)
+        if not -rank <= dim < rank:
+            raise IndexError(f"dim is {dim}, but {what} has shape {region.shape}")
+        length = region.shape[dim]
+        if given is not None and length not in by_length:
+            by_length[length] = wrap_rows(given, length, f"{role}_rows", what)
+        chosen.append(Rows(region, dim % rank, by_length.get(length)))
+    return chosen
 
-    def __init__(self, name: str, rows: object, dim: int) -> None:
-        self._name, self._dim = name, dim
-        self._given = None if rows is None else as_row_numbers(rows, f"{name}_rows")
-        if self._given is not None and self._given.ndim != 1:
-            raise IndexError(f"{name}_rows has shape {self._given.shape}; it must be a flat list of row numbers")
-        self.by_count: dict[int, RowNumbers] = {}
 
-    def rows_of(self, name: str, region: Region) -> Rows:
-        what, rank = f"{name!r} of {self._name}" if name else self._name, len(region.shape)
-        if not -rank <= self._dim < rank:
-            raise IndexError(f"dim is {self._dim}, but {what} has shape {region.shape}")
-        count = region.shape[self._dim]
-        if self._given is not None and count not in self.by_count:
-            self.by_count[count] = wrap_rows(self._given, count, f"{self._name}_rows", what)
-        return Rows(region, self._dim % rank, self.by_count.get(count))
-
-
-def _matched(source: Captured, targets: Destinations) -> list[int]:
-    """For each source, its position in `targets`."""
+def _match(source: Captured, read_rows: list[Rows], targets: Destinations, written_rows: list[Rows]) -> Match:
+    """Pair the arrays, as if each had only its chosen rows."""
     source.check_unique_names()
-    targets.check_unique_names()
-    by_name = {name: position for position, name in enumerate(targets.names)}
-    unexpected = [name for name in source.names if name not in by_name]
-    missing = sorted(by_name.keys() - set(source.names))
-    if missing or unexpected:
-        sides = [("src", unexpected), ("out", missing)]
-        problems = [f"only {side} has {listed(list(map(label, names)))}" for side, names in sides if names]
-        raise MismatchError(f"src does not fit out: {', and '.join(problems)}", missing, unexpected)
-    return [by_name[name] for name in source.names]
+    target_side = targets.side(source.names)._replace(shapes=[rows.shape for rows in written_rows])
+    ties = source.ties() if target_side.ties else {}
+    source_side = Side(source.names, [rows.shape for rows in read_rows], source.regions.dtypes, ties)
+    match = Match(source_side, target_side, Rules())
+    match.raise_unless_fits(_SOURCE)
+    return match
 
 
-def _check_fit(name: str, to: Rows, of: Rows) -> None:
-    if to.region.dtype is not of.region.dtype:
-        raise MismatchError(
-            f"{label(name)} has dtype {of.region.dtype.name}, but {to.region.dtype.name} in out; "
-            "copy_rows does not cast"
-        )
-    if to.shape != of.shape:
-        raise MismatchError(f"the chosen rows of {label(name)} have shape {of.shape} in src, but {to.shape} in out")
+def _without_repeats(moves: list[tuple[Rows, Rows]]) -> list[tuple[Rows, Rows]]:
+    """Each is a destination and its source. Of the rows that go to the same row, only the last is kept."""
+    kept_by_length: dict[int, RowNumbers] = {}
+    result = []
+    for dst, src in moves:
+        if dst.numbers is not None:
+            length = dst.region.shape[dst.dim]
+            if length not in kept_by_length:
+                kept_by_length[length] = _last_of_each(dst.numbers)
+            kept = kept_by_length[length]
+            if len(kept) < len(dst.numbers):
+                dst = dst._replace(numbers=dst.numbers[kept])
+                src = src._replace(numbers=kept if src.numbers is None else src.numbers[kept])
+        result.append((dst, src))
+    return result
 
 
 def _last_of_each(numbers: RowNumbers) -> RowNumbers:

@@ -4,7 +4,11 @@ from collections.abc import Iterable
 
 
 class AsyncTensorError(Exception):
-    """The base of the library's errors. By itself, it means that a source was changed while it was being read."""
+    """The base of the library's errors."""
+
+
+class SourceChanged(AsyncTensorError):
+    """A source was changed or moved while it was being read, so the transfer did not deliver it."""
 
 
 class DeviceError(AsyncTensorError):
@@ -28,7 +32,11 @@ class LimitError(FormatError):
 
 
 class NewerFormat(FormatError):
-    """The bytes are sound, but a newer release wrote them. Not public: callers catch ``FormatError``."""
+    """The bytes are sound, but a newer release wrote them. Upgrade to read them."""
+
+
+class NoCheckpoint(AsyncTensorError, FileNotFoundError):
+    """The root has no committed step, or not the one that was asked for."""
 
 
 class MismatchError(AsyncTensorError, ValueError):

@@ -7,7 +7,9 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 import time
+import timeit
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -15,6 +17,7 @@ from unittest import mock
 import numpy as np
 
 import asynctensor as at
+from asynctensor._interop import optimizer_steps
 from benchmarks.measure import (
     GIB,
     KIB,
@@ -23,6 +26,7 @@ from benchmarks.measure import (
     memory_of,
     random_tensors,
     run_parts,
+    seconds_of_call,
     settle_memory,
     target,
     ticker,
@@ -171,7 +175,7 @@ def snapshot_overhead(folder):
     with (
         mock.patch.object(torch_arrays, "host_places", lambda addresses: [place] * len(addresses)),
         mock.patch.object(torch_arrays, "host_place", lambda address: place),
-        mock.patch("asynctensor._training.snapshot.reserved.TORCH"),
+        mock.patch("asynctensor._background.reserved.TORCH"),
         at.Checkpointer(folder, keep=1, snapshot="device") as checkpoints,
     ):
         for step in range(32):
@@ -185,6 +189,45 @@ def snapshot_overhead(folder):
         at_most=4,
         unit=" ms",
     )
+
+
+def small_calls(folder):
+    """What the commonest calls of a training loop cost its thread. The device's own calls take no time."""
+    import torch
+
+    at.register_backend(InstantDevice())
+    on_host = torch.zeros(256)
+    on_device = at.tensor_copy(on_host, "instant:0").result()
+    batch = torch.zeros(MIB // 4)
+    calls = {
+        "a copy of 1 KiB on the host": lambda: at.tensor_copy(on_host, "cpu"),
+        "a copy of 1 KiB from a device": lambda: at.tensor_copy(on_device, "cpu"),
+        "a copy of 1 KiB to a device": lambda: at.tensor_copy(on_host, "instant:0"),
+        "a copy of 1 MiB to a device": lambda: at.tensor_copy(batch, "instant:0"),
+        "a save of 1 KiB from a device": lambda: at.save(on_device, folder / "small", durable=False),
+    }
+    for name, call in calls.items():
+        print(f"the call of {name}: {seconds_of_call(call, 2000) * 1e6:.0f} µs", flush=True)
+
+
+def step_overhead(folder):
+    """What our hook adds to an optimizer's step, for 512 parameters."""
+    import torch
+
+    parameters = [torch.nn.Parameter(torch.zeros(8)) for _ in range(512)]
+    for each in parameters:
+        each.grad = torch.ones(8)
+    optimizer, go = torch.optim.AdamW(parameters, fused=True), threading.Event()
+    optimizer.step()
+    at.save(torch.zeros(MIB), folder / "other").result()
+    hook = partial(optimizer_steps._hooks[0], optimizer, (optimizer,), {})
+    target("the hook of a step with nothing in flight", timeit.timeit(hook, number=1000) * 1e3, at_most=1, unit=" µs")
+    at.save(np.ones(1), folder / "other", progress=lambda *_: go.wait())
+    queued = at.save(torch.zeros(MIB), folder / "other")
+    hook()
+    target("the same beside a save of other tensors", timeit.timeit(hook, number=100) * 1e4, at_most=1000, unit=" µs")
+    go.set()
+    queued.result()
 
 
 def fairness(folder):
@@ -218,4 +261,14 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    run_parts(overlap, blocked_loop, loop_latency, first_calls, snapshot_overhead, fairness, memory)
+    run_parts(
+        overlap,
+        blocked_loop,
+        loop_latency,
+        first_calls,
+        snapshot_overhead,
+        small_calls,
+        step_overhead,
+        fairness,
+        memory,
+    )

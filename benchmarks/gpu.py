@@ -14,6 +14,7 @@ import time
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from asynctensor._devices.registry import backend_named
 from asynctensor._runtime.settings import round_up, usable_cpus
 from benchmarks import peers, training
 from benchmarks.comparison import CEILING
-from benchmarks.measure import GIB, KIB, MIB, Report, evict, in_turns
+from benchmarks.measure import GIB, KIB, MIB, Report, evict, in_turns, seconds_of_call
 
 GPU, OURS, UNCHECKED = "cuda:0", "asynctensor", "asynctensor, no checksums"
 PEER_MODULES = ("safetensors", "fastsafetensors", "runai_model_streamer", "instanttensor")
@@ -215,6 +216,20 @@ def many(run, folder):
     run.speedup(f"small tensors over {loop}", times, loop, at_least=4)
 
 
+def metrics(run, folder):
+    """What a step's metrics cost the training thread, which does not wait for them."""
+    loss, count = torch.rand(1, device=GPU), 5 if run.small else 300
+
+    def with_pytorch():
+        copy = loss.to("cpu", non_blocking=True)
+        (event := torch.cuda.Event()).record()
+        return SimpleNamespace(result=lambda: (event.synchronize(), copy))
+
+    print("The call that copies one number to the host", flush=True)
+    for name, start in {OURS: lambda: at.tensor_copy(loss, "cpu"), "non_blocking, with an event": with_pytorch}.items():
+        run.row(name, f"{seconds_of_call(start, count) * 1e6:.0f} µs, median of {count}")
+
+
 def loads(run, folder):
     state, path = run.state(), folder / "model.safetensors"
     loaders = loaders_of(state)
@@ -237,8 +252,8 @@ def stall(run, folder):
     state, device = run.state(512), torch.device(GPU)
     print(f"stall of a checkpoint, {peers.nbytes_of(state) / 1e6:.0f} MB in {len(state)} tensors", flush=True)
     contenders = {
-        "Checkpointer": (training.Ours, 20),
-        "Checkpointer, host snapshot": (partial(training.Ours, snapshot="host"), 10),
+        "Checkpointer, device snapshot": (partial(training.Ours, snapshot="device"), 20),
+        "Checkpointer": (training.Ours, 10),
         "dcp.async_save, cached": (partial(training.Dcp, on_gpu=True, with_stager=False), 10),
     }
     for name, (make, budget) in contenders.items():
@@ -249,7 +264,7 @@ def stall(run, folder):
             run.failed(name, error)
             continue
         run.row(name, f"{later}, median of {later.count}; the first {first:.3f} s")
-        if name == "Checkpointer":
+        if name == "Checkpointer, device snapshot":
             run.target("stall with a device snapshot", later.median * 1e3, at_most=10, unit=" ms")
 
 
@@ -334,7 +349,7 @@ def neighbours(run, folder):
                 run.target(f"share of its speed kept by a thread that {name}", kept, at_least=0.95)
 
 
-HEADLINE = [pinned, pageable, many, loads, saves, stall, backends]
+HEADLINE = [pinned, pageable, many, metrics, loads, saves, stall, backends]
 OTHERS = [shards, *map(other_workload, ("model", "huge", "small", "transposed")), tenfold, neighbours]
 
 

@@ -86,6 +86,17 @@ def in_turns(contenders, rounds=5, before=None, check=None, prime_bytes=0, budge
     return {name: summary(each) for name, each in seconds.items()}
 
 
+def seconds_of_call(start, count=300):
+    """The median time that `start` holds its caller. The transfer that it gives is waited for outside the timing."""
+    seconds = []
+    for _ in range(count):
+        began = time.perf_counter()
+        transfer = start()
+        seconds.append(time.perf_counter() - began)
+        transfer.result()
+    return statistics.median(seconds)
+
+
 def target(label, value, *, at_least=None, at_most=None, unit=""):
     met = value >= at_least if at_least is not None else value <= at_most
     goal = f">= {at_least}" if at_least is not None else f"<= {at_most}"

@@ -283,7 +283,7 @@ async def swap_under_load(port, names, seconds, clients=32):
     async with connect(port) as request:
         for _ in names:
             await swap(request)
-            expected[names[0]] = (await at.load(await embed(request)))["embeddings"]
+            expected[names[0]] = (await at.load(await embed(request), framework="numpy"))["embeddings"]
     assert not np.allclose(*expected.values(), atol=1e-3)
     idle = await repeat(port, seconds / 4, health, 0.005)
     loaded, swaps, *answers = await asyncio.gather(
@@ -292,7 +292,9 @@ async def swap_under_load(port, names, seconds, clients=32):
         *(repeat(port, seconds, embed) for _ in range(clients)),
     )
     failures = [each[-1] for each in (idle, loaded, swaps, *answers) if isinstance(each[-1], Exception)]
-    replies = [await at.load(body) for bodies in answers for body in bodies if isinstance(body, bytes)]
+    replies = [
+        await at.load(body, framework="numpy") for bodies in answers for body in bodies if isinstance(body, bytes)
+    ]
     return SwapRun(
         len(swaps),
         {name: sum(reply["weights"] == name for reply in replies) for name in names},
@@ -304,7 +306,7 @@ async def swap_under_load(port, names, seconds, clients=32):
 
 def write_two_versions(model, folder):
     """Every floating-point tensor differs, so that any mix of them shows."""
-    weights, generator = at.load(model).result(), np.random.default_rng(0)
+    weights, generator = at.load(model, framework="numpy").result(), np.random.default_rng(0)
     at.save(weights, f"{folder}/a.safetensors", durable=False).result()
     for array in weights.values():
         if array.dtype.kind == "f":

@@ -157,7 +157,7 @@ def checkpoints(folder, state, device, options, report):
 
     contenders = {"Checkpointer": Ours}
     if on_gpu:
-        contenders["Checkpointer, host snapshot"] = partial(Ours, snapshot="host")
+        contenders["Checkpointer, device snapshot"] = partial(Ours, snapshot="device")
         contenders["dcp.async_save, cached"] = partial(Dcp, on_gpu=True, with_stager=False)
     if torch.__version__ >= "2.13":
         contenders["dcp.async_save, stager"] = partial(Dcp, on_gpu=on_gpu, with_stager=True)
@@ -175,6 +175,7 @@ def checkpoints(folder, state, device, options, report):
 
     ours = stalls["Checkpointer"].median
     if on_gpu:
+        ours = stalls["Checkpointer, device snapshot"].median
         best = min(stall.median for name, stall in stalls.items() if name.startswith("dcp"))
         report.target("stall with a device snapshot", ours * 1e3, at_most=10, unit=" ms")
         report.target("stall over DCP's best", ours / best, at_most=0.1)

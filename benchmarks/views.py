@@ -65,7 +65,7 @@ def save_slices(place, mib, rounds, path):
         save = {name: lambda key=key: at.save(tensor[key], path, durable=False).result()}
         timing = in_turns(save, rounds)[name]
         moved = (bytes_leaving(place) - before) // rounds
-        np.testing.assert_array_equal(at.load(path).result(), array[key])
+        np.testing.assert_array_equal(at.load(path, framework="numpy").result(), array[key])
         print(f"save {name:20}{timing}, {moved} bytes moved for {array[key].nbytes}")
         excess = max(excess, moved / array[key].nbytes)
     return target("bytes moved for each byte of a slice", excess, at_most=1)

@@ -64,11 +64,11 @@ async def main(model, place, saved):
     weights = await leg(f"load onto {place}", lambda: at.load(model, place, keys="*"))
     await leg("save, durably", lambda: at.save(weights, saved))
     copied = await leg("copy back to the host", lambda: at.tensor_copy(weights, "cpu", framework="numpy"))
-    reloaded = await leg("load the saved file", lambda: at.load(saved))
+    reloaded = await leg("load the saved file", lambda: at.load(saved, framework="numpy"))
     ticker.cancel()
     print(f"The ticker was at worst {max(delays, default=0) * 1e3:.1f} ms late, in {len(delays)} ticks.")
 
-    original = await at.load(model, keys="*")
+    original = await at.load(model, framework="numpy", keys="*")
     if not (same_bytes(original, copied) and same_bytes(original, reloaded)):
         sys.exit("The bytes differ!")
     print(f"Every byte of {len(original)} tensors is equal.")

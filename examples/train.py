@@ -1,8 +1,10 @@
-"""Train a small PyTorch model in an async loop, with prefetched batches and a checkpoint every few steps.
+"""Train a small PyTorch model in a loop that never waits for a copy or a disk.
 
     python examples/train.py runs/demo
 
-Kill it at any moment and start it again: it resumes, and ends with the same weights, bit for bit.
+Batches are prefetched, each step's metrics are read one step later, and checkpoints and the latest weights are written
+while training goes on. Kill it at any moment and start it again: it resumes, and ends with the same weights, bit for
+bit.
 """
 
 import argparse
@@ -12,61 +14,109 @@ import os
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 import asynctensor as at
 
-SAMPLES, FEATURES, CLASSES, BATCH = 4096, 64, 10, 64
+SAMPLES, FEATURES, WIDTH, CLASSES, BATCH = 4096, 64, 512, 10, 64
 
 
-def batches(first_step, last_step):
-    """The order depends only on the step, so a run resumes in mid-epoch however far prefetch had read."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(SAMPLES, FEATURES, generator=generator)
-    labels = (inputs @ torch.randn(FEATURES, CLASSES, generator=generator)).argmax(1)
+class Batches:
+    """Shuffled batches, for as many epochs as it takes. It keeps its position, as torchdata's loader does."""
 
-    def indices():
-        for step in range(first_step, last_step):
-            epoch, position = divmod(step, SAMPLES // BATCH)
+    def __init__(self, steps):
+        generator = torch.Generator().manual_seed(0)
+        self.inputs = torch.randn(SAMPLES, FEATURES, generator=generator)
+        self.labels = (self.inputs @ torch.randn(FEATURES, CLASSES, generator=generator)).argmax(1)
+        self.steps, self.position = steps, 0
+
+    def __iter__(self):
+        while self.position < self.steps:
+            epoch, index = divmod(self.position, SAMPLES // BATCH)
+            # A generator of its own, since the loader runs ahead of the dropout that uses the global one.
             order = torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(epoch))
-            yield order[position * BATCH : (position + 1) * BATCH].tolist()
+            rows = order[index * BATCH : (index + 1) * BATCH]
+            self.position += 1
+            yield self.inputs[rows], self.labels[rows]
 
-    # Without a generator of its own, the loader would draw from the one that dropout uses.
-    return DataLoader(TensorDataset(inputs, labels), batch_sampler=indices(), generator=generator)
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class RandomState:
+    def __init__(self, device):
+        self.modules = [torch, torch.cuda] if device.type == "cuda" else [torch]
+
+    def state_dict(self):
+        return {"states": [module.get_rng_state() for module in self.modules]}
+
+    def load_state_dict(self, state):
+        for module, saved in zip(self.modules, state["states"], strict=True):
+            module.set_rng_state(saved)
+
+
+def new_model():
+    layers = [nn.Linear(FEATURES, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Dropout(0.1), nn.Linear(WIDTH, CLASSES))
+
+
+async def report(step, copy, every):
+    metrics = await copy
+    if step % every == 0:
+        print(f"step {step}: loss {metrics['loss']:.4f}, accuracy {metrics['correct'] / BATCH:.2f}", flush=True)
 
 
 async def train(root, steps, every, device):
     torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Linear(FEATURES, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.1), nn.Linear(256, CLASSES)
-    ).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    model = new_model().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-    random = torch.cuda if device.type == "cuda" else torch
+    batches = at.prefetch(Batches(steps), device)
+    parts = {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "data": batches,
+        "random": RandomState(device),
+    }
 
     async with at.Checkpointer(root, keep=2) as checkpoints:
         try:
             step, state = await checkpoints.restore(place=device, fallback=True)
-        except FileNotFoundError:
+        except at.NoCheckpoint:
             step = 0
         else:
             for name, part in parts.items():
                 part.load_state_dict(state[name])
-            random.set_rng_state(state["random"])
             print(f"resumed at step {step}", flush=True)
 
-        async for inputs, labels in at.prefetch(batches(step, steps), device):
-            loss = nn.functional.cross_entropy(model(inputs), labels)
+        previous = exporting = None
+        async for inputs, labels in batches:
+            logits = model(inputs)
+            loss = nn.functional.cross_entropy(logits, labels)
             optimizer.zero_grad()
             loss.backward()
-            optimizer.step()
+            optimizer.step()  # it waits by itself if the export below is still reading the weights
             scheduler.step()
             step += 1
+
+            # `loss.item()` would wait until the device is idle. By now it has this step to work on.
+            metrics = at.tensor_copy({"loss": loss, "correct": (logits.argmax(1) == labels).sum()}, "cpu")
+            if previous is not None:
+                await report(*previous, every)
+            previous = step, metrics
+
             if step % every == 0 or step == steps:
-                state = {name: part.state_dict() for name, part in parts.items()}
-                await checkpoints.save(step, {**state, "random": random.get_rng_state()})
-                print(f"step {step}: loss {loss.item():.4f}", flush=True)
+                await checkpoints.save(step, {name: part.state_dict() for name, part in parts.items()})
+                if exporting is not None:
+                    await exporting
+                exporting = at.save(model.state_dict(), f"{root}/weights.safetensors")
+
+        if previous is not None:
+            await report(*previous, every)
+            await exporting
 
     weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
     print(f"weights {hashlib.sha256(weights).hexdigest()}")

@@ -14,6 +14,8 @@ import pytest
 
 import asynctensor as at
 from asynctensor._devices.registry import backend_named
+from asynctensor._engine.sources import choice
+from asynctensor._interop import capture
 from tests.support import skip_without_torch_on_cuda
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -31,8 +33,9 @@ OPTIONAL = {
     "aiohttp",
     *("boto3", "botocore", "cryptography", "cupy", "fastapi", "httpx", "hypothesis", "jax", "lightning", "matplotlib"),
     *("moto", "obstore", "safetensors", "starlette", "torch", "transformers", "trio", "uvicorn", "uvloop"),
-    *("accelerate", "peft"),
-    *("google", "google.protobuf", "rich"),  # the package imports these only for Paddle's files and for printing
+    *("accelerate", "flax", "optax", "peft", "torchao"),
+    # The package imports these only for Paddle's files, for printing, for zip archives and for publishing.
+    *("google", "google.protobuf", "rich", "zlib_ng", "zstandard"),
 }
 
 collect_ignore = ["accelerator", "cuda_standin", "sycl"]  # their tests run only when they are named
@@ -143,6 +146,12 @@ def place(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu(torch=True))])
+def torch_place(request):
+    """Where PyTorch can compute."""
+    return request.param
+
+
 @pytest.fixture
 def sim():
     """A new backend behind "sim:0" and "sim:1", for this test to slow down, fill up or break."""
@@ -156,6 +165,13 @@ def sim():
 def tiny_chunks():
     """Small data then crosses many borders of chunks and scratch."""
     at.configure(chunk_bytes=4096, staging_bytes=64 << 10)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small sources are then read where they lie, as large ones are, and not copied by the call."""
+    monkeypatch.setattr(choice, "SMALL_BYTES", -1)
+    monkeypatch.setattr(capture, "_MOST_VECTORS", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,8 @@ from benchmarks.ports import free_port
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "data" / "golden"
 KIB, MIB = 1 << 10, 1 << 20
+# For results that are compared bit for bit between processes: on two threads, PyTorch differs from run to run.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 def pattern(shape, dtype="float32", seed=0):
@@ -75,7 +77,7 @@ def torchrun(ranks, script, *args):
     """Runs the ranks on loopback, and gives what they printed."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}", script, *args]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+    env = os.environ | ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr[-10_000:]
     return done.stdout

@@ -13,12 +13,14 @@ assert main(["inspect", "mem://models/converted"]) == 0
 """
 
 
-def test_a_format_a_store_and_a_backend_each_take_one_file_and_one_line(tmp_path):
+def test_a_format_a_store_a_backend_and_a_saver_each_take_one_file(tmp_path):
     shutil.copytree(ROOT / "asynctensor", tmp_path / "asynctensor")
     page = (ROOT / "docs/internals/extending.md").read_text()
     uses, new_files, new_lines = [], 0, 0
     for name, code in re.findall(r"^```(?:python|py|text)\n(?:# (asynctensor/\S+)\n)?(.*?)^```", page, re.M | re.S):
         path = tmp_path / name
+        if code.startswith("# tests/"):  # tests/writers/test_documented_saver.py runs it
+            continue
         if not name:
             uses.append(code)
         elif path.exists():
@@ -27,7 +29,7 @@ def test_a_format_a_store_and_a_backend_each_take_one_file_and_one_line(tmp_path
         else:
             path.write_text(code)
             new_files += 1
-    assert (new_files, new_lines) == (3, 3)
+    assert (new_files, new_lines) == (4, 3)
 
     done = run_python("".join(uses) + COMMAND_LINE, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 0, done.stderr

@@ -78,7 +78,8 @@ def _seconds(action: Action) -> float:
 def _measure(scratch: str, place: Place, nbytes: int) -> list[dict[str, Any]]:
     values = np.resize(np.frombuffer(np.random.default_rng(0).bytes(MIB + 8), np.uint8), nbytes)
     tensor = tensor_copy(values, place, framework="tensor").result()
-    ours, bare = os.path.join(scratch, "ours.safetensors"), os.path.join(scratch, "bare")
+    ours = os.path.join(scratch, "ours.safetensors")
+    bare = os.path.join(scratch, "bare")
     results = []
 
     def compare(

@@ -43,7 +43,8 @@ def _in_blocks(nbytes: int, threads: int, move: Callable[[memoryview, int], obje
 
 
 def copy_memory(target: npt.NDArray[Any], source: npt.NDArray[Any]) -> None:
-    dst, src = address_of(target), address_of(source)
+    dst = address_of(target)
+    src = address_of(source)
     _in_blocks(source.nbytes, usable_cpus(), lambda _, at: ctypes.memmove(dst + at, src + at, BLOCK_BYTES))
 
 

@@ -12,8 +12,8 @@ from asynctensor._cli.report import Report, count, plain, tensor_name
 from asynctensor._engine.region import Region
 from asynctensor._io.file_tools import read_flat
 from asynctensor._io.open import catalog_of, open
-from asynctensor._io.read.catalog import Catalog
 from asynctensor._io.read.packed import as_float4, float4_rows
+from asynctensor._io.sources.catalog import Catalog
 from asynctensor._trees.walk import Branch, Slot, nodes
 
 _BATCH_ELEMENTS = 4 << 20  # of each file in memory at once
@@ -29,7 +29,8 @@ def run(arguments: argparse.Namespace) -> Report:
         shared = {name: (row, rows_b[name]) for name, row in rows_a.items() if name in rows_b}
         changes = {name: _header_changes(a, b, *rows) for name, rows in shared.items()}
         _compare_values(a, b, {name: rows for name, rows in shared.items() if "shape" not in changes[name]}, changes)
-    values_a, values_b = _plain_values(a), _plain_values(b)
+    values_a = _plain_values(a)
+    values_b = _plain_values(b)
     only_a = _lacking(rows_a, rows_b) + _lacking(values_a, values_b)
     only_b = _lacking(rows_b, rows_a) + _lacking(values_b, values_a)
     changed = [{"name": name, **change} for name, change in changes.items() if change]
@@ -59,11 +60,13 @@ def run(arguments: argparse.Namespace) -> Report:
 
 def _header_changes(a: Catalog, b: Catalog, row_a: int, row_b: int) -> dict[str, Any]:
     def facts(catalog: Catalog, row: int) -> dict[str, Any]:
-        table, detail = catalog.table, catalog.table.details.get(row)
+        table = catalog.table
+        detail = catalog.table.details.get(row)
         dtype = detail.packed[0] if detail and detail.packed else table.dtypes[row].name
         return {"shape": list(table.shapes[row]), "dtype": dtype, "lod": detail and detail.lod}
 
-    ours, theirs = facts(a, row_a), facts(b, row_b)
+    ours = facts(a, row_a)
+    theirs = facts(b, row_b)
     return {key: [ours[key], theirs[key]] for key in ours if ours[key] != theirs[key]}
 
 
@@ -74,7 +77,9 @@ def _lacking(ours: Iterable[str], theirs: Container[str]) -> list[str]:
 def _plain_values(catalog: Catalog) -> dict[str, str]:
     """As text. Unlike tensors, two may have one name, as in `{"a.b": 1, "a": {"b": 2}}`."""
     texts: dict[str, list[str]] = {}
-    for name, node in nodes(catalog.table.tree[0]) if catalog.table.tree else ():
+    if catalog.table.tree is None:
+        return {}
+    for name, node in nodes(catalog.table.skeleton):
         if type(node) not in (Branch, Slot):
             is_long = type(node) is int and node.bit_length() > _LONGEST_DECIMAL_BITS
             texts.setdefault(name, []).append(hex(node) if is_long else repr(node))
@@ -107,10 +112,12 @@ def _batches(sizes: Sequence[tuple[str, int]]) -> Iterator[list[tuple[str, int, 
         while start < size:
             stop = min(size, start + left)
             batch.append((name, start, stop))
-            left, start = left - (stop - start), stop
+            left = left - (stop - start)
+            start = stop
             if not left:
                 yield batch
-                batch, left = [], _BATCH_ELEMENTS
+                batch = []
+                left = _BATCH_ELEMENTS
     if batch:
         yield batch
 
@@ -135,7 +142,8 @@ def _distances(x: npt.NDArray[Any], y: npt.NDArray[Any]) -> npt.NDArray[Any]:
         return exact
     wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
     with np.errstate(all="ignore"):
-        x, y = x.astype(wide), y.astype(wide)
+        x = x.astype(wide)
+        y = y.astype(wide)
         same = (x == y) | (np.isnan(x) & np.isnan(y))
         return np.where(same, 0.0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
 
@@ -149,5 +157,6 @@ def _line(change: dict[str, Any]) -> str:
     if "differing_elements" in change:
         largest = change["largest_difference"]
         parts.append(f"{count(change['differing_elements'], 'element')} changed")
-        parts += [] if largest is None else [f"largest difference {largest:.6g}"]
+        if largest is not None:
+            parts.append(f"largest difference {largest:.6g}")
     return f"{tensor_name(change['name'])}: {plain(', '.join(parts))}"

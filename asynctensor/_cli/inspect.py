@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> Report:
 
 
 def _tensor(rows: Table, row: int) -> dict[str, Any]:
-    detail, shape, dtype = rows.details.get(row), rows.shapes[row], rows.dtypes[row]
+    detail = rows.details.get(row)
+    shape = rows.shapes[row]
+    dtype = rows.dtypes[row]
     code, stored_shape = detail.packed if detail and detail.packed else (dtype.name, shape)
     lod = {"lod": detail.lod} if detail and detail.lod else {}
     return {

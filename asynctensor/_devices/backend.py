@@ -29,6 +29,22 @@ class StridedMemory(NamedTuple):
     itemsize: int
 
 
+class SamplePoints(NamedTuple):
+    """From each of `starts`, `per_start` runs of `width` bytes, which begin its entry of `steps` apart."""
+
+    starts: npt.NDArray[np.int64]
+    steps: npt.NDArray[np.int64]
+    per_start: int
+    width: int
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.starts) * self.per_start * self.width
+
+    def addresses(self) -> npt.NDArray[np.int64]:
+        return (self.starts[:, None] + self.steps[:, None] * np.arange(self.per_start)).reshape(-1)
+
+
 class Backend(ABC):
     """The operations that a kind of device provides. Subclass it, and pass an instance to ``register_backend``.
 
@@ -356,6 +372,32 @@ class Backend(ABC):
     def _device_to_pin_with(self) -> int:
         """For memory that no device has asked for yet."""
         return 0
+
+    def _started_devices(self) -> Sequence[int]:
+        """Those on which the program may have queued work, whether or not it has named them to us."""
+        return ()
+
+    def _is_idle(self, device: int, stream: Stream) -> bool:
+        """Whether a stream is known to hold no work that will run. One that is capturing a graph holds none."""
+        return False
+
+    def _has_passed(self, device: int, event: EventHandle) -> bool:
+        """Whether an event is known to be complete. It does not wait."""
+        return False
+
+    def _beside_captures(self) -> AbstractContextManager[object]:
+        """For a caller's thread that allocates or queries, which could invalidate a graph that another is capturing."""
+        return nullcontext()
+
+    def _allocate_scratch(self, device: int, nbytes: int, stream: Stream) -> tuple[int, object]:
+        """As `allocate`, for memory that no caller sees, and that is dropped only when no stream uses it any more."""
+        return self.allocate(device, nbytes, stream)
+
+    def _gather_sample(self, device: int, stream: Stream, dst: int, points: SamplePoints) -> object:
+        """Queue a download of the points, back to back, to pinned memory. Gives what must be kept until then."""
+        addresses = points.addresses().tolist()
+        rows = [(dst + index * points.width, address, points.width) for index, address in enumerate(addresses)]
+        return self.copy_many(device, stream, rows, "download")
 
     def _share_arrays(self, device: int, tree: Tree, stream: Stream, users: Sequence[Stream]) -> None:  # noqa: B027
         """The arrays in `tree` may have been allocated on `stream`, and will be used and freed on `users`."""

@@ -30,6 +30,8 @@ class Event(NamedTuple):
     backend: Backend
     place: Place
     handle: object
+    stream: Stream = None
+    guards_pinned: bool = False  # the work before it may be using pinned memory, so the host must wait for it too
 
     def synchronize(self) -> None:
         with device_errors(self.place, "finish its queued work"):
@@ -39,7 +41,7 @@ class Event(NamedTuple):
 def record_event(place: Place, stream: Stream, backend: Backend | None = None) -> Event:
     backend = backend or backend_of(place)
     with device_errors(place, "record an event"):
-        return Event(backend, place, backend.record_event(place.index, stream))
+        return Event(backend, place, backend.record_event(place.index, stream), stream)
 
 
 def order_after(place: Place, stream: Stream, events: Iterable[Event], backend: Backend | None = None) -> None:
@@ -54,6 +56,11 @@ def order_after(place: Place, stream: Stream, events: Iterable[Event], backend: 
 def current_streams(place: Place) -> Sequence[Stream]:
     with device_errors(place, "find the current stream"):
         return backend_of(place).current_streams(place.index)
+
+
+def is_idle(place: Place, stream: Stream) -> bool:
+    with device_errors(place, "query a stream"):
+        return backend_of(place)._is_idle(place.index, stream)
 
 
 class Channel:
@@ -107,8 +114,12 @@ class Channels:
             job.check_stream = self.backend._check_stream
 
     def completion(self, stream: Stream) -> Future[None]:
-        """Done when what `stream` holds now is. Each stream has a waiter, so that none holds up another."""
-        event = record_event(self.place, stream, self.backend)
+        """Done when what `stream` holds now is."""
+        return self.completion_of(record_event(self.place, stream, self.backend))
+
+    def completion_of(self, event: Event) -> Future[None]:
+        """Each stream has a waiter, so that none holds up another."""
+        stream = event.stream
         if self.place.is_host:
             done: Future[None] = Future()
             done.set()

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self, TypeVar, final
 
-from asynctensor._devices.channels import Channels, current_streams, order_after, record_event
+from asynctensor._devices.channels import Channels, Event, current_streams, order_after, record_event
 from asynctensor._devices.place import Place
-from asynctensor._devices.registry import on_replaced
+from asynctensor._devices.registry import on_replaced, pinning_backend
 from asynctensor._runtime.fork import after_fork
+from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.modes import CallerModes
 from asynctensor._runtime.serial import Turn
@@ -89,7 +90,7 @@ class DeviceContext:
             return result
 
         with Job[T](f"{getattr(fn, '__name__', 'a function')} on {place}") as job:
-            job.runs_user_code = True
+            job.runs_user_code, job.patience = True, 0
             channels.track(job)
             job.start(partial(_run_in_turn, channels, job, channels.functions.admit(job), run))
         return Transfer(job)
@@ -176,6 +177,18 @@ def get_context(place: PlaceLike) -> DeviceContext:
 def channels_of(place: Place, context: DeviceContext | None = None) -> Channels:
     """Those of `context` if it is of this place, and else those of the shared context."""
     return (context if context is not None and context.place is place else get_context(place))._channels
+
+
+def completion_of(event: Event) -> Future[None]:
+    return channels_of(event.place).completion_of(event)
+
+
+def devices_in_use() -> list[Place]:
+    """Those whose queued work may be reading or writing pinned memory."""
+    places = [place for place in list(_pool) if not place.is_host]
+    if (backend := pinning_backend()) is not None:
+        places += [Place(backend.name, index) for index in backend._started_devices()]
+    return list(dict.fromkeys(places))
 
 
 def _forget(is_gone: Callable[[Place], bool]) -> None:

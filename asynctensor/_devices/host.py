@@ -50,6 +50,5 @@ class PinnedBackend(HostBackend):
         self._find_backend = find_backend
 
     def allocate(self, device: int, nbytes: int, stream: object) -> tuple[int, object]:
-        backend = self._find_backend()
-        owner = PinnedMemory(nbytes, backend, backend._device_to_pin_with() if backend else 0)
+        owner = PinnedMemory(nbytes, self._find_backend(), use="callers")
         return owner.address, owner

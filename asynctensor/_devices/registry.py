@@ -102,7 +102,7 @@ def gpu_place(index: int) -> Place:
 
 
 def frameworks_on(place: Place) -> tuple[str, ...]:
-    """The names of those whose arrays can live on a device. Results are of the first by default."""
+    """The names of those whose arrays can live on a device. The backend is built on the first."""
     return backend_of(place)._frameworks
 
 

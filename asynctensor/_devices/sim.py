@@ -65,6 +65,7 @@ class SimStream:
         self._backend = backend
         self._device = device
         self._thread = ThreadPool(f"stream-{self.place}", lambda: 1)
+        self._unfinished: list[None] = []  # an entry for each function that is queued or running
 
     def launch(self, fn: Callable[..., object], /, *args: object) -> None:
         """Queue ``fn(*args)`` as a kernel would be queued. If it raises, the device has failed.
@@ -73,6 +74,7 @@ class SimStream:
             fn: The function, which runs on the stream's thread.
             *args: Its arguments.
         """
+        self._unfinished.append(None)
         self._thread.submit(partial(self._run, fn, args))
 
     def _run(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None:
@@ -81,6 +83,7 @@ class SimStream:
                 fn(*args)
             except Exception as error:
                 self._backend._faults.setdefault(self._device, str(error) or repr(error))
+        self._unfinished.pop()
 
 
 class SimBackend(Backend):
@@ -178,6 +181,9 @@ class SimBackend(Backend):
 
     def _check_stream(self, stream: Stream) -> None:
         _checked(stream)
+
+    def _is_idle(self, device: int, stream: Stream) -> bool:
+        return not _checked(stream)._unfinished
 
     def record_event(self, device: int, stream: Stream) -> Future[str | None]:
         event: Future[str | None] = Future()

@@ -1,12 +1,32 @@
 """xxh3-64 over fixed blocks of a file's data. A chunk is whole blocks, so chunks hash side by side."""
 
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import xxhash
 
 from asynctensor._runtime import tracing
 
 DIGEST_BYTES = 8
+
+
+class Hasher(Protocol):
+    def update(self, views: Iterable[memoryview]) -> None:
+        """Take the next bytes of the file."""
+
+
+class Checks(Protocol):
+    """What a read needs of the checksums of the bytes from `start` to `end`, whichever kind they are."""
+
+    start: int
+    end: int
+    block_bytes: int  # a chunk is a whole number of these from `start`
+
+    def cover(self, start: int, end: int) -> tuple[int, int]:
+        """The range that must be read, so that this one can be verified."""
+
+    def hasher(self, offset: int) -> Hasher:
+        """For the chunk that begins there."""
 
 
 class BlockHasher:
@@ -21,16 +41,20 @@ class BlockHasher:
         self._state = xxhash.xxh3_64()
 
     def update(self, views: Iterable[memoryview]) -> None:
-        began, left = tracing.now(), self._left
+        began = tracing.now()
+        left = self._left
         for view in views:
             while len(view):
                 count = min(len(view), self._room)
                 self._state.update(view[:count])  # the one-shot functions of xxhash 3 keep the GIL
-                view, self._room, self._left = view[count:], self._room - count, self._left - count
+                view = view[count:]
+                self._room = self._room - count
+                self._left = self._left - count
                 if not self._room:
                     self._finished(self._index, self._state.digest())
                     self._state.reset()
-                    self._index, self._room = self._index + 1, min(self._block_bytes, self._left)
+                    self._index += 1
+                    self._room = min(self._block_bytes, self._left)
         tracing.record("hash", began, bytes=left - self._left)
 
 
@@ -45,7 +69,9 @@ class Digests:
         known: bytes | None = None,
         damaged: Callable[[int, int], object] | None = None,
     ) -> None:
-        self.start, self.end, self.block_bytes = start, end, block_bytes
+        self.start = start
+        self.end = end
+        self.block_bytes = block_bytes
         self.values = bytearray(-(-(end - start) // block_bytes) * DIGEST_BYTES if known is None else known)
         self._damaged = damaged
 

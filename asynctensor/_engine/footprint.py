@@ -31,7 +31,7 @@ class Span(NamedTuple):
         return self.start % period, self.start % period + min(length, period)
 
 
-class _Lattice(NamedTuple):
+class Lattice(NamedTuple):
     """Runs of `run_bytes`, one at each index of `shape`. They lie between `start` and `end`."""
 
     start: int
@@ -40,7 +40,7 @@ class _Lattice(NamedTuple):
     strides: Shape
     run_bytes: int
 
-    def overlaps(self, other: "_Lattice") -> bool:
+    def overlaps(self, other: "Lattice") -> bool:
         if self.end <= other.start or other.end <= self.start:
             return False
         # NumPy only does arithmetic on these addresses, so they may be a device's.
@@ -54,14 +54,14 @@ class _Lattice(NamedTuple):
             return True
 
 
-def _lattice_of(region: Region) -> _Lattice:
+def lattice_of(region: Region) -> Lattice:
     region = align(region, region)[0]
     dims = [(size, stride) for size, stride in zip(region.shape, region.byte_strides, strict=True) if stride]
     run_bytes = region.dtype.itemsize
     while dims and dims[-1][1] <= run_bytes:
         size, stride = dims.pop()
         run_bytes += (size - 1) * stride
-    return _Lattice(*region.bounds(), tuple(size for size, _ in dims), tuple(stride for _, stride in dims), run_bytes)
+    return Lattice(*region.bounds(), tuple(size for size, _ in dims), tuple(stride for _, stride in dims), run_bytes)
 
 
 @final
@@ -71,11 +71,15 @@ class Footprint:
     __slots__ = ("_ends", "_hash", "_lattices", "_reach", "_starts")
 
     def __init__(self, regions: Regions) -> None:
-        starts, sizes, lattices = regions.addresses, regions.sizes, set()
+        starts = regions.addresses
+        sizes = regions.sizes
+        lattices = set()
         if strided := {row: each for row, each in regions.irregular.items() if each.strides and each.nbytes}:
-            starts, sizes = starts.copy(), sizes.copy()
+            starts = starts.copy()
+            sizes = sizes.copy()
             for row, region in strided.items():
-                lattice, sizes[row] = _lattice_of(region), 0
+                lattice = lattice_of(region)
+                sizes[row] = 0
                 if (count := int(np.prod(lattice.shape))) > _MOST_RUNS:
                     lattices.add(lattice)
                 else:
@@ -111,31 +115,48 @@ class Footprint:
     def overlaps(self, other: "Footprint") -> bool:
         few, many = (self, other) if len(self._starts) < len(other._starts) else (other, self)
         if few._starts and few._starts[0] < many._ends[-1] and many._starts[0] < few._ends[-1]:
-            starts, ends, count = many._starts, many._ends, len(many._starts)
+            starts = many._starts
+            ends = many._ends
+            count = len(many._starts)
             for start, end in zip(few._starts, few._ends, strict=True):
                 if (position := bisect.bisect_right(ends, start)) < count and starts[position] < end:
                     return True
         return any(map(few._meets, many._lattices)) or any(map(many._meets_ranges, few._lattices))
 
-    def _meets(self, lattice: _Lattice) -> bool:
+    def rows_in(self, regions: Regions) -> list[int]:
+        """The rows of `regions` that overlap this."""
+        rows = []
+        for row, (start, size) in enumerate(zip(regions.addresses, regions.sizes, strict=True)):
+            if self._lattices or row in regions.irregular:
+                overlaps = self.overlaps(Footprint.of(regions[row]))
+            else:
+                position = bisect.bisect_right(self._ends, start)
+                overlaps = size > 0 and position < len(self._starts) and self._starts[position] < start + size
+            if overlaps:
+                rows.append(row)
+        return rows
+
+    def _meets(self, lattice: Lattice) -> bool:
         near = slice(
             bisect.bisect_right(self._reach, lattice.start), bisect.bisect_left(self._lattices, (lattice.end,))
         )
         return self._meets_ranges(lattice) or any(map(lattice.overlaps, self._lattices[near]))
 
-    def _meets_ranges(self, lattice: _Lattice) -> bool:
+    def _meets_ranges(self, lattice: Lattice) -> bool:
         near = slice(bisect.bisect_right(self._ends, lattice.start), bisect.bisect_left(self._starts, lattice.end))
         ranges = zip(self._starts[near], self._ends[near], strict=True)
-        return any(lattice.overlaps(_Lattice(start, end, (), (), end - start)) for start, end in ranges)
+        return any(lattice.overlaps(Lattice(start, end, (), (), end - start)) for start, end in ranges)
 
 
 def _merged(starts: list[int], sizes: list[int]) -> tuple[list[int], list[int]]:
     """Ranges without bytes, or without an address yet, are left out."""
     if 0 not in sizes and 0 not in starts:
-        firsts, lasts = sorted(starts), sorted(map(add, starts, sizes))
+        firsts = sorted(starts)
+        lasts = sorted(map(add, starts, sizes))
     else:
         kept = [(start, start + size) for start, size in zip(starts, sizes, strict=True) if start and size]
-        firsts, lasts = sorted([start for start, _ in kept]), sorted([end for _, end in kept])
+        firsts = sorted([start for start, _ in kept])
+        lasts = sorted([end for _, end in kept])
     if not any(map(ge, lasts, firsts[1:])):
         return firsts, lasts
     # With both ends sorted on their own, a gap is wherever the nth end comes before the next start.

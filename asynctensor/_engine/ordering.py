@@ -10,12 +10,14 @@ the size and the address of each of their ranges, which makes thousands of block
 only proposes candidates: `Footprint.overlaps` decides, and it is exact.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from asynctensor._engine.footprint import NOTHING, Footprint, Span
 from asynctensor._runtime.fork import after_fork, keep_forever
+from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.serial import SerialQueue, Turn
 
@@ -31,6 +33,7 @@ class PathUse(NamedTuple):
     key: str
     writes: bool
     is_local: bool = False
+    patience: float = math.inf  # see `Job.patience`
 
 
 class _Grid(Generic[T]):
@@ -94,7 +97,9 @@ class _Index:
 
     def near(self, footprint: Footprint) -> set[Footprint]:
         found: set[Footprint] = set()
-        for span in footprint.spans() if self._ranges.levels or self._families else ():
+        if not (self._ranges.levels or self._families):
+            return found
+        for span in footprint.spans():
             found |= self._ranges.near(span.start, span.end)
             for family in self._spans.near(span.start, span.end):
                 low, high = span.within(family.period)
@@ -124,10 +129,13 @@ class _MemoryClaims:
         self._index = _Index()
 
     def overlapping(self, footprint: Footprint) -> list[SerialQueue]:
+        return [self.queues[each] for each in self.claims_on(footprint)]
+
+    def claims_on(self, footprint: Footprint) -> list[Footprint]:
         if not (footprint and self.queues):
             return []
         candidates = self._scanned | self._index.near(footprint)
-        return [self.queues[each] for each in candidates if each in self.queues and each.overlaps(footprint)]
+        return [each for each in candidates if each in self.queues and each.overlaps(footprint)]
 
     def join(self, job: Job[Any], footprint: Footprint, at_exit: Callable[[Callable[[], None]], object]) -> None:
         turn = Turn(self.queues.get(footprint) or SerialQueue(), job)
@@ -196,12 +204,38 @@ def is_free(reads: Footprint, writes: Footprint = NOTHING) -> bool:
         return not (_writers.overlapping(reads) or _writers.overlapping(writes) or _readers.overlapping(writes))
 
 
+class Writer(NamedTuple):
+    """Memory that jobs are still to write. `written` is set as the last one's `Job.written` is."""
+
+    footprint: Footprint
+    written: Future[list[Any]]
+
+
+def has_writers() -> bool:
+    return bool(_writers.queues)
+
+
+def writers_of(footprint: Footprint) -> list[Writer]:
+    writers = []
+    with SerialQueue.lock:
+        for claimed in _writers.claims_on(footprint):
+            turn = _writers.queues[claimed].last
+            if turn is not None and isinstance(job := turn.job, Job):
+                writers.append(writer := Writer(claimed, Future()))
+                turn.signals.append(left := Future[None]())  # for a job that is cancelled before it runs
+                left.add_callback(partial(writer.written.set, []))
+                job.written.add_callback(partial(_pass_on, job.written, writer.written))
+    return writers
+
+
+def _pass_on(done: Future[T], other: Future[T]) -> None:
+    other.set(done.result())
+
+
 def claim(job: Job[Any], reads: Footprint, writes: Footprint, path: PathUse | None) -> None:
     """Put `job` behind the jobs that it conflicts with, and later ones behind it. Only `launch` calls this."""
     with SerialQueue.lock:
-        producers = _writers.overlapping(reads)
-        job.has_unwritten_sources = bool(producers)
-        for queue in (*producers, *_writers.overlapping(writes), *_readers.overlapping(writes)):
+        for queue in (*_writers.overlapping(reads), *_writers.overlapping(writes), *_readers.overlapping(writes)):
             queue.hold_back(job)
         if reads:
             _readers.join(job, reads, job.on_release)
@@ -222,4 +256,6 @@ def claim_results(job: Job[Any], results: Footprint) -> None:
 def _discard_claims() -> None:
     global _readers, _writers, _paths
     keep_forever((_readers, _writers, _paths))
-    _readers, _writers, _paths = _MemoryClaims(), _MemoryClaims(), _PathClaims()
+    _readers = _MemoryClaims()
+    _writers = _MemoryClaims()
+    _paths = _PathClaims()

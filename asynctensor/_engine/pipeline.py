@@ -11,21 +11,22 @@ raises the cause.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import closing
 from typing import Any, TypeVar
 
 from asynctensor._devices.backend import Backend
 from asynctensor._devices.channels import Channel, ChannelName, Event
 from asynctensor._devices.context import DeviceContext, channels_of
-from asynctensor._devices.place import Place
+from asynctensor._devices.place import PINNED, Place
 from asynctensor._devices.registry import backend_of
 from asynctensor._devices.staging import Lease, largest_lease, staging
-from asynctensor._engine.checksums import Digests
+from asynctensor._engine.checksums import Checks
 from asynctensor._runtime import tracing
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import MIB, PAGE, round_up, usable_cpus
+from asynctensor._runtime.statistics import counters
 from asynctensor._runtime.tasks import Coro, Task
 from asynctensor._runtime.threads import DISK_QUEUE, lanes
 from asynctensor._stores.base import Endpoint, Halted
@@ -41,17 +42,21 @@ _BACKGROUND_CHUNK_BYTES = 16 * MIB
 class Countdown:
     """Calls `finished` once, when all of `total` has been counted."""
 
-    def __init__(self, total: int, finished: Callable[[], object]) -> None:
+    def __init__(self, total: int, finished: Callable[[], Awaitable[object] | None]) -> None:
         self._left = total
         self._finished = finished
         self._lock = threading.Lock()
 
-    def count(self, amount: int) -> None:
+    def count(self, amount: int) -> Awaitable[object] | None:
+        """Gives what `finished` gave, if this call was the last."""
         with self._lock:
             self._left -= amount
             last = self._left == 0 and amount > 0
-        if last:
-            self._finished()
+        return self._finished() if last else None
+
+    async def count_and_wait(self, amount: int) -> None:
+        if (finishing := self.count(amount)) is not None:
+            await finishing
 
 
 class Pipeline:
@@ -78,6 +83,8 @@ class Pipeline:
         self.error: BaseException | None = None
         self.last_events: dict[Channel, Event] = {}
         self.ordered: dict[Channel, int] = {}  # how many of `events` each channel waits for already
+        self.touches_pinned = True  # False if only devices read and write the caller's pinned arrays
+        self.downloaded_from: Place | None = None  # the device of the sources that the call copied to pinned memory
         settings = job.settings
         wanted = max(settings.chunk_bytes, _BACKGROUND_CHUNK_BYTES if background else 0)
         # A lease holds a piece, as much again of scratch and some margin; and two should fit in the pool.
@@ -92,7 +99,7 @@ class Pipeline:
     def is_small(self) -> bool:
         return self.job.total_bytes <= SMALL_BYTES
 
-    def piece_and_chunk_bytes(self, store: Endpoint | None, digests: Digests | None) -> tuple[int, int]:
+    def piece_and_chunk_bytes(self, store: Endpoint | None, digests: Checks | None) -> tuple[int, int]:
         """A piece is what one buffer holds. A chunk is whole checksum blocks, and so may be several pieces."""
         block_bytes = digests.block_bytes if digests else 1
         piece = self.piece_bytes
@@ -108,7 +115,11 @@ class Pipeline:
         return channels_of(place, self.context).backend
 
     def channel(self, place: Place, bulk: ChannelName) -> Channel:
-        name = "snapshot" if self.snapshot else "small" if self.is_small else bulk
+        name = bulk
+        if self.snapshot:
+            name = "snapshot"
+        elif self.is_small:
+            name = "small"
         return channels_of(place, self.context).channel(name)
 
     async def lease(self, nbytes: int, devices: Iterable[Place]) -> Lease:
@@ -125,6 +136,11 @@ class Pipeline:
             raise
         tracing.record("wait for staging", began, track="staging", bytes=nbytes)
         return lease
+
+    def count_moved(self, source: Place, destination: object, nbytes: int) -> None:
+        if source is PINNED and self.downloaded_from is not None:
+            source = self.downloaded_from
+        counters.moved(source, destination, nbytes)
 
     def check(self) -> None:
         if self.halt.done():

@@ -11,7 +11,7 @@ from asynctensor._devices.memory import address_of, array_at
 from asynctensor._devices.pinned import has_pinned_memory, is_pinned
 from asynctensor._devices.place import CPU, PINNED, Place
 from asynctensor.layout._dtypes import DType, from_numpy
-from asynctensor.layout._layout import extent, is_row_major, row_major_strides
+from asynctensor.layout._layout import dense_dim_order, extent, is_row_major, row_major_strides
 
 # How the stored bytes differ from the values that they stand for.
 SWAPPED, CONJ, NEG = 1, 2, 4
@@ -96,7 +96,8 @@ class Loan:
     __slots__ = ("has_moved", "owner")
 
     def __init__(self, owner: object, has_moved: Callable[[], bool]) -> None:
-        self.owner, self.has_moved = owner, has_moved
+        self.owner = owner
+        self.has_moved = has_moved
 
 
 def host_place(address: int) -> Place:
@@ -108,7 +109,9 @@ def host_places(addresses: list[int]) -> list[Place]:
 
 
 def region_of_array(array: npt.NDArray[Any]) -> Region:
-    address, flags, dtype = address_of(array), array.flags, array.dtype
+    address = address_of(array)
+    flags = array.flags
+    dtype = array.dtype
     strides = None if flags.c_contiguous else array.strides
     swapped = 0 if dtype.isnative else SWAPPED
     if swapped and dtype.names and dtype != dtype.newbyteorder("=").newbyteorder():
@@ -125,24 +128,32 @@ def is_bytewise(dst: Region, src: Region) -> bool:
 
 def dense_order(region: Region) -> Shape | None:
     """The dims, outermost first, of a region that is a permutation of C order and not C order itself."""
-    strides = region.strides
-    if strides is None:
+    if region.strides is None:
         return None
-    order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
-    shape = tuple(region.shape[dim] for dim in order)
-    return order if is_row_major(shape, tuple(strides[dim] for dim in order), region.dtype.itemsize) else None
+    return dense_dim_order(region.shape, region.strides, region.dtype.itemsize)
+
+
+def permuted(region: Region, order: Shape) -> Region:
+    """A view whose dims are the region's, in this order."""
+    strides = region.byte_strides
+    return region.viewed(
+        region.address, tuple(region.shape[dim] for dim in order), tuple(strides[dim] for dim in order)
+    )
 
 
 def align(lead: Region, other: Region) -> tuple[Region, Region]:
     """Reorder, flip and merge the dims of both alike, so that C order walks `lead` by rising address."""
     if lead.strides is None and other.strides is None:
         return lead, other
-    lead_address, other_address = lead.address, other.address
+    lead_address = lead.address
+    other_address = other.address
     dims = []
     for size, ours, theirs in zip(lead.shape, lead.byte_strides, other.byte_strides, strict=True):
         if ours < 0:
-            lead_address, other_address = lead_address + (size - 1) * ours, other_address + (size - 1) * theirs
-            ours, theirs = -ours, -theirs
+            lead_address = lead_address + (size - 1) * ours
+            other_address = other_address + (size - 1) * theirs
+            ours = -ours
+            theirs = -theirs
         if size != 1:
             dims.append((size, ours, theirs))
     merged: list[tuple[int, int, int]] = []

@@ -1,7 +1,8 @@
 """Many regions in columns, since a tree may have 100,000 tensors and an object for each would dominate its cost."""
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress, repeat
 from math import prod
@@ -9,7 +10,7 @@ from operator import add, attrgetter, is_, le, mul
 from typing import NamedTuple, TypeVar, final
 
 from asynctensor._devices.place import Place
-from asynctensor._engine.region import Region, Shape
+from asynctensor._engine.region import Region, Shape, dense_order
 from asynctensor.layout._dtypes import DType
 
 T = TypeVar("T")
@@ -25,6 +26,17 @@ def distinct(column: Sequence[T]) -> list[T]:
     if len(column) < 2 or all(map(is_, column, repeat(column[0]))):
         return list(column[:1])
     return list(dict(zip(map(id, column), column, strict=True)).values())
+
+
+def repeats(keys: Iterable[tuple[int, Hashable]]) -> dict[int, int]:
+    """Given rows with their keys: for each row whose key came before, the first row that had it."""
+    firsts: dict[Hashable, int] = {}
+    found = {}
+    for row, key in keys:
+        first = firsts.setdefault(key, row)
+        if first != row:
+            found[row] = first
+    return found
 
 
 def sizes_of(shapes: Iterable[Shape], dtypes: Iterable[DType]) -> list[int]:
@@ -72,7 +84,8 @@ class Regions:
             table.sizes.append(region.nbytes)
             table.owners.append(region.owner)
             if region.strides is not None or region.flags or region.readonly or region.resolve is not None:
-                table.irregular[row], table.owners[row] = region, None
+                table.irregular[row] = region
+                table.owners[row] = None
         return table
 
     def _columns(self) -> tuple[list[object], ...]:
@@ -110,7 +123,8 @@ class Regions:
     def take(self, rows: Sequence[int]) -> "Regions":
         """A new table of these rows."""
         whole = len(rows) == len(self.addresses) and list(rows) == list(range(len(rows)))
-        taken, irregular = Regions(), self.irregular
+        taken = Regions()
+        irregular = self.irregular
         for new, column in zip(taken._columns(), self._columns(), strict=True):
             new += column if whole else map(column.__getitem__, rows)
         if irregular:
@@ -127,6 +141,23 @@ class Regions:
     @property
     def nbytes(self) -> int:
         return sum(self.sizes)
+
+    def ties(self, kind_of: Callable[[int], Hashable]) -> dict[int, int]:
+        """For each row that is the same tensor as an earlier one, the first such row.
+
+        Two rows are that if they view the same elements in the same way, and `kind_of` gives the same for both.
+        """
+        addresses = self.addresses
+        if len(set(addresses)) == len(addresses):
+            return {}
+        shared = {address for address, count in Counter(addresses).items() if count > 1}
+        rows = compress(range(len(addresses)), map(shared.__contains__, addresses))
+        return repeats((row, (self[row].identity(), kind_of(row))) for row in rows if self.sizes[row])
+
+    def dim_orders(self) -> dict[int, Shape]:
+        """The order of the dims in memory, for each row that is dense in another than C order."""
+        orders = {row: dense_order(region) for row, region in self.irregular.items()}
+        return {row: order for row, order in orders.items() if order is not None}
 
     def converted_rows(self, dtypes: list[DType]) -> set[int]:
         """The rows whose bytes are not their values in C order as `dtypes`."""
@@ -188,5 +219,6 @@ class RunIndex:
         for row in (0, -1) if self.are_disjoint and sizes else range(len(sizes)):
             start, end = max(positions[row], low), min(positions[row] + sizes[row], high)
             addresses[row] += start - positions[row]
-            positions[row], sizes[row] = start, max(0, end - start)
+            positions[row] = start
+            sizes[row] = max(0, end - start)
         return found if self.are_disjoint else found.where(sizes)

@@ -95,7 +95,7 @@ async def gather(pipeline: Pipeline, dst: Region, table: Region, rows: RowNumber
     if not dst.nbytes:
         return
     if dst.place.is_host and table.place.is_host:
-        _elements(table).take(rows, out=_elements(dst), mode="clip")  # the default mode would copy twice
+        gather_on_host(dst, table, rows)
     elif dst.place is table.place:
         await _on_device(pipeline, dst, table, rows, scatter=False)
     else:
@@ -110,6 +110,10 @@ async def gather(pipeline: Pipeline, dst: Region, table: Region, rows: RowNumber
                 continue
             await gather(pipeline, near, table, some)
             await copy(pipeline, part, near)
+
+
+def gather_on_host(dst: Region, table: Region, rows: RowNumbers) -> None:
+    _elements(table).take(rows, out=_elements(dst), mode="clip")  # the default mode would copy twice
 
 
 async def scatter(pipeline: Pipeline, table: Region, rows: RowNumbers, src: Region) -> None:

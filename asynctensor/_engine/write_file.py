@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 from asynctensor._engine.checksums import Digests
-from asynctensor._engine.crc_sink import CrcSink, Trailer
 from asynctensor._engine.pipeline import Countdown, Pipeline
 from asynctensor._engine.plans.write import Fetch, WritePlan, header_region
 from asynctensor._engine.regions import Regions, sizes_of
@@ -24,6 +23,19 @@ class Header(Protocol):
     block_bytes: int
 
     def encode(self, digests: bytes | bytearray | None = None) -> bytes: ...
+
+
+class Trailer(NamedTuple):
+    """The end of a file, which `encode` makes from the CRC of each span of `sizes[i]` bytes from `starts[i]`.
+
+    The file also has four blank bytes for each CRC, `gap` bytes after its span.
+    """
+
+    starts: list[int]
+    sizes: list[int]
+    gap: int
+    encode: Callable[[list[int]], bytes]
+    nbytes: int
 
 
 @dataclass(slots=True)
@@ -53,9 +65,11 @@ async def write_contents(
     plan = WritePlan(pipeline, contents.regions, contents.dtypes, header.nbytes if header else 0, contents.fetch)
     digests = Digests(plan.start, plan.end, header.block_bytes) if header and contents.checksum else None
     if contents.tied_bytes:
-        gathered.count(contents.tied_bytes)
+        await gathered.count_and_wait(contents.tied_bytes)
         pipeline.job.advance(contents.tied_bytes)
     if contents.trailer is not None:
+        from asynctensor._engine.crc_sink import CrcSink  # with zlib-ng, which only zip archives need
+
         filling = CrcSink(sink, contents.trailer)
         await plan.write(cast(Sink, filling) if contents.checksum else sink, None, gathered, share)
         await pipeline.guard(filling.write_held_back(pipeline.halt))
@@ -89,6 +103,7 @@ async def write_unpublished(
 ) -> Sink:
     """The sink is finished, and the caller must `publish` or `abort` it."""
     sink = await call(pool, create, contents.nbytes)
+    pipeline.job.patience = min(pipeline.job.patience, sink.patience)
     if sink.waits_on_peer:  # a path may turn out to be a FIFO
         leave_slot(pipeline.job)
     try:

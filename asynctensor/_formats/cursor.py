@@ -97,5 +97,6 @@ class Cursor:
         start = self.position + len(kept)
         stop = min(self.end, max(self.position + nbytes, start + self._read_ahead))
         self._buffer = kept + self.file.read(start, stop - start) if stop > start else kept
-        self._buffer_start, self._buffer_end = self.position, stop
+        self._buffer_start = self.position
+        self._buffer_end = stop
         self._read_ahead = min(2 * self._read_ahead, _MAX_READ_AHEAD)

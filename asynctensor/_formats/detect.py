@@ -52,7 +52,10 @@ class DetectedFile:
     """What a reader is given. It keeps the first bytes, which spares a second request for them."""
 
     def __init__(self, file: ByteRanges, sibling: Sibling) -> None:
-        self._file, self.name, self.size, self.sibling = file, file.name, file.size, sibling
+        self._file = file
+        self.name = file.name
+        self.size = file.size
+        self.sibling = sibling
         self.head = file.read(0, min(file.size, _HEAD_BYTES)) if file.size else b""
 
     def read(self, offset: int, nbytes: int) -> bytes:

@@ -85,7 +85,12 @@ def encode_header(dtype: DType, shape: tuple[int, ...], what: str) -> bytes:
     if text is None:
         advice = advice_for(dtype, npy_refused=True)
         raise FormatError(f"{what} has dtype {dtype.name}, which .npy cannot name; {advice}")
-    version = (3, 0) if not text.isascii() else (1, 0) if len(text) < 2**16 - _ALIGNMENT else (2, 0)
+    if not text.isascii():
+        version = (3, 0)
+    elif len(text) < 2**16 - _ALIGNMENT:
+        version = (1, 0)
+    else:
+        version = (2, 0)
     width, encoding = _VERSIONS[version]
     header = text.encode(encoding)
     header += b" " * (-(len(MAGIC) + 2 + width + len(header) + 1) % _ALIGNMENT) + b"\n"

@@ -10,8 +10,6 @@ from asynctensor._formats.zip_archive import Archive
 
 _SUFFIX = ".npy"
 _USUAL_HEADER_BYTES = 256
-# A stored entry up to this size is read whole, and checked. A larger one is read in place.
-_CHECKED_BYTES = 4 << 20
 
 
 def is_npz(archive: Archive) -> bool:
@@ -24,18 +22,21 @@ def is_npz(archive: Archive) -> bool:
 def read_members(archive: Archive, file: ByteRanges) -> Table:
     check_tensor_count(len(archive.entries), file)
     table = Table("npz", zipped=True)
+    pieces = {}
     for entry, info in archive.entries.items():
         if entry.endswith(_SUFFIX) and not entry.startswith("__MACOSX/"):
-            _add_array(table, archive, entry, f"{file.name}: entry {quoted(entry)}")
+            pieces[entry] = archive.locate(entry)
+            _add_array(table, archive, entry, pieces[entry], f"{file.name}: entry {quoted(entry)}")
         elif info.file_size:
             table.unreadable[entry] = "a file that is not a .npy array"
     if clash := table.unreadable.keys() & table.names:
         raise FormatError(f"{file.name} has two entries that both give the name {quoted(clash.pop())}")
+    table.crcs = archive.crcs_of(pieces)
     return table
 
 
-def _add_array(table: Table, archive: Archive, entry: str, what: str) -> None:
-    name, piece = entry.removesuffix(_SUFFIX), archive.locate(entry)
+def _add_array(table: Table, archive: Archive, entry: str, piece: Piece, what: str) -> None:
+    name = entry.removesuffix(_SUFFIX)
     start = archive.read_start(entry, _USUAL_HEADER_BYTES)
     if (needed := npy.header_bytes(start)) > len(start):
         start = archive.read_start(entry, needed)
@@ -46,9 +47,9 @@ def _add_array(table: Table, archive: Archive, entry: str, what: str) -> None:
     nbytes = piece.nbytes - offset
     dtype, swapped = npy.checked_dtype(description, shape, nbytes, what)
     detail = array_detail(shape, fortran_order, swapped)
-    if nbytes and (piece.decode or piece.nbytes <= _CHECKED_BYTES):
+    if not nbytes:  # no read will ever look at it
+        archive.check_entry(entry)
+    elif piece.decode is not None:
         detail = detail or Detail()
-        detail.pieces = [Piece(offset, nbytes, piece.decode or archive.checked_reader(entry, piece))]
-    elif nbytes:
-        table.unchecked.append((piece, archive.checker(entry, piece)))
+        detail.pieces = [Piece(offset, nbytes, piece.decode)]
     table.add(name, dtype, shape, piece.offset + offset if nbytes else 0, detail)

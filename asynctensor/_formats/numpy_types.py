@@ -56,7 +56,10 @@ def _numpy_dtype(description: object, depth: int, what: str) -> np.dtype[Any]:
 def _record_dtype(fields: list[Any], depth: int, what: str) -> np.dtype[Any]:
     if depth > MAX_RECORD_DEPTH:
         raise LimitError(f"{what} has a dtype whose records are nested more than {MAX_RECORD_DEPTH} deep")
-    names, formats, offsets, itemsize = [], [], [], 0
+    names = []
+    formats = []
+    offsets = []
+    itemsize = 0
     for field in fields:
         match field:
             case [str(name), description]:

@@ -29,7 +29,7 @@ SAFETENSORS = Format("safetensors", "safetensors.reader", rb".{4}\0{4}(?=.)[ \t\
 FORMATS = [
     SAFETENSORS,
     Format(".npy", "npy", rb"\x93NUMPY", "npy", (".npy",)),
-    Format("torch.save", "torch.zipped", rb"PK(\x03\x04|\x05\x06)", "torch"),
+    Format("torch.save", "torch.zipped", rb"PK(\x03\x04|\x05\x06)", "torch", (".pt", ".pth", ".ckpt")),
     # A pickle, perhaps in a frame, of PyTorch's magic number.
     Format("torch.save", "torch.legacy", rb"\x80[\x02-\x05](.{9})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"),
     Format("torch.save", "torch.legacy", rb"[IL]119547037146038801333356L?\n"),  # in protocols 0 and 1

@@ -7,9 +7,10 @@ from operator import mul
 from typing import Any, NamedTuple, Protocol
 
 from asynctensor._errors import FormatError, LimitError
+from asynctensor._types import Skeleton
 from asynctensor.layout._dims import INT64_MAX
 from asynctensor.layout._dtypes import DType
-from asynctensor.layout._layout import MAX_RANK
+from asynctensor.layout._layout import MAX_RANK, dense_dim_order
 from asynctensor.layout._lod import Lod
 
 MAX_HEADER_BYTES = 100_000_000
@@ -43,6 +44,22 @@ class Piece(NamedTuple):
     decode: Callable[[ByteRanges], bytes] | None = None
 
 
+class Crc(NamedTuple):
+    """The CRC-32 that a zip archive has for the `nbytes` at `offset`."""
+
+    offset: int
+    nbytes: int
+    value: int
+
+
+class Located(NamedTuple):
+    """Where a tensor lies in a file, and how."""
+
+    offset: int
+    detail: "Detail | None"
+    crcs: Sequence[Crc]
+
+
 class StoredBox(NamedTuple):
     """A part of a tensor: `shape` elements from the index `corner` on, in C order at `offset` of a catalog's `file`.
 
@@ -53,7 +70,7 @@ class StoredBox(NamedTuple):
     shape: tuple[int, ...]
     file: int
     offset: int
-    locate: "Callable[[ByteRanges], tuple[int, Detail | None]] | None" = None
+    locate: Callable[[ByteRanges], Located] | None = None
 
 
 class Chunked(NamedTuple):
@@ -113,14 +130,19 @@ class Table:
     # A skeleton of `_trees.walk` whose slots are rows, in a 1-tuple since None is a tree too.
     # Without one, the file is a dict of its names.
     tree: tuple[Any] | None = None
-    origins: list[str] | None = None  # by row, in our own files: the framework and the kind of place saved from
+    origins: list[str] | None = None  # by row, where a file tells: the framework and the kind of place saved from
+    dim_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)  # in memory, of the rows not saved in C order
+    # The first name of each tensor that was saved under several, by its other names. It may be in another shard.
+    tied_to: dict[str, str] = field(default_factory=dict)
     checksums: Checksums | None = None
     shard: Shard | None = None
     # What a pickle holds that cannot be read, by name, as in "a sparse tensor". `tree` lacks these.
     unreadable: dict[str, str] = field(default_factory=dict)
     zipped: bool = False  # so that it has CRC-32s
-    # Payloads that are read in place, past their CRC-32: each with a function that raises if it is damaged.
-    unchecked: list[tuple[Piece, Callable[[ByteRanges], object]]] = field(default_factory=list)
+    crcs: list[Crc] = field(default_factory=list)  # of the entries that are read in place, by offset
+    sound: set[Crc] = field(default_factory=set)  # those that a read has found to match
+    # The archives within a larger file, each with a function that raises if it is damaged.
+    archives: list[tuple[Piece, Callable[[ByteRanges], object]]] = field(default_factory=list)
 
     def add(self, name: str, dtype: DType, shape: tuple[int, ...], offset: int, detail: Detail | None = None) -> int:
         row = len(self.names)
@@ -130,7 +152,32 @@ class Table:
         self.offsets.append(offset)
         if detail is not None:
             self.details[row] = detail
+            if detail.strides is not None and (order := dense_dim_order(shape, detail.strides)):
+                self.dim_orders[row] = order
         return row
+
+    @property
+    def skeleton(self) -> Skeleton:
+        """The tree, for code that looks for something in it. It is None for a plain dict of the names."""
+        return None if self.tree is None else self.tree[0]
+
+    def set_dim_orders(self, by_name: object, what: str) -> None:
+        """Take them from JSON."""
+        if not isinstance(by_name, dict):
+            raise FormatError(f"the dim orders of {what} are malformed")
+        if not by_name:
+            return
+        row_of = {name: row for row, name in enumerate(self.names)}
+        for name, order in by_name.items():
+            is_valid = name in row_of and type(order) is list and all(type(dim) is int for dim in order)
+            if not is_valid or sorted(order) != list(range(len(self.shapes[row_of[name]]))):
+                raise FormatError(f"{what} has a dim order that does not fit {name!r:.200}")
+            self.dim_orders[row_of[name]] = tuple(order)
+
+    def lods_of(self, rows: Sequence[int]) -> list[Lod | None]:
+        if not self.details:
+            return [None] * len(rows)
+        return [self.details[row].lod if row in self.details else None for row in rows]
 
     def nbytes_of(self, rows: Sequence[int]) -> int:
         sizes = map(math.prod, map(self.shapes.__getitem__, rows))

@@ -1,17 +1,23 @@
-"""Find the entries of a zip archive without reading them, and inflate those that are compressed."""
+"""Find the entries of a zip archive without reading them, and inflate those that are compressed.
+
+`zipfile` reads the directory, which says where each entry's header is but not where its data starts. That takes a read
+of the header, unless PyTorch's padding predicts it. A stored entry is then a range of the file, which the engine reads
+and verifies against `crcs_of`. A compressed one is a `Piece` with a function that inflates and checks it.
+"""
 
 import io
 import struct
 import zipfile
-import zlib
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 from typing import IO, cast
 
+from zlib_ng import zlib_ng
+
 from asynctensor._errors import ChecksumError, FormatError, LimitError
 from asynctensor._formats.limits import check_expansion, quoted
-from asynctensor._formats.table import ByteRanges, Piece
+from asynctensor._formats.table import ByteRanges, Crc, Piece
 
 MAX_DIRECTORY_BYTES = 32 << 20
 
@@ -24,6 +30,8 @@ _PADDING_HEADER_BYTES = 4
 _INFLATE_BYTES = 1 << 20
 _CHECK_BYTES = 16 << 20
 _MAX_DEFLATE_RATIO = 1032
+_InflateError = cast(type[Exception], zlib_ng.error)  # its stub calls it an instance
+_NO_CRC = 0  # PyTorch can be told to write no checksums
 
 
 class Archive:
@@ -44,7 +52,8 @@ class Archive:
 
     def locate(self, name: str) -> Piece:
         """The whole contents of an entry."""
-        entry, what = self.entries[name], self._what(name)
+        entry = self.entries[name]
+        what = self._what(name)
         if entry.flag_bits & _ENCRYPTED:
             raise FormatError(f"{what} is encrypted")
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -68,40 +77,50 @@ class Archive:
         if nbytes > limit:
             raise LimitError(f"{self._what(name)} has {nbytes} bytes; the limit is {limit}")
         piece = self.locate(name)
-        return (piece.decode or self.checked_reader(name, piece))(self._file)
+        if piece.decode is not None:
+            return piece.decode(self._file)
+        data = self._file.read(piece.offset, piece.nbytes)
+        self.check(name, data)
+        return data
 
     def read_start(self, name: str, nbytes: int) -> bytes:
         """Up to `nbytes` of an entry, unchecked."""
-        entry, piece = self.entries[name], self.locate(name)
+        entry = self.entries[name]
+        piece = self.locate(name)
         if piece.decode is None:
             return self._file.read(piece.offset, min(nbytes, piece.nbytes))
         compressed = self._file.read(self._offsets[name], min(entry.compress_size, 2 * nbytes + 1024))
         try:
-            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(compressed, nbytes)
-        except zlib.error as error:
+            return zlib_ng.decompressobj(-zlib_ng.MAX_WBITS).decompress(compressed, nbytes)
+        except _InflateError as error:
             raise FormatError(f"{self._what(name)} cannot be inflated: {error}") from None
 
-    def checked_reader(self, name: str, piece: Piece) -> Callable[[ByteRanges], bytes]:
-        """A `decode` for an entry that is stored at `piece`."""
+    def crcs_of(self, pieces: Mapping[str, Piece]) -> list[Crc]:
+        """For `Table.crcs`, given where entries lie. An inflated one is checked as that happens, and so left out."""
+        crcs = [
+            Crc(piece.offset, piece.nbytes, self.entries[name].CRC)
+            for name, piece in pieces.items()
+            if piece.nbytes and piece.decode is None and self.entries[name].CRC != _NO_CRC
+        ]
+        return sorted(crcs)
 
-        def read(file: ByteRanges) -> bytes:
-            self.check(name, data := file.read(piece.offset, piece.nbytes))
-            return data
-
-        return read
-
-    def checker(self, name: str, piece: Piece) -> Callable[[ByteRanges], None]:
-        """As `checked_reader`, but it keeps nothing."""
-        return partial(self._check_stored, name, piece)
-
-    def _check_stored(self, name: str, piece: Piece, file: ByteRanges) -> None:
-        crc, end = 0, piece.offset + piece.nbytes
+    def check_entry(self, name: str) -> None:
+        """Read an entry of any size, and raise if it is damaged."""
+        file = self._file
+        piece = self.locate(name)
+        if piece.decode is not None:
+            piece.decode(file)
+            return
+        if self.entries[name].CRC == _NO_CRC:
+            return
+        crc = 0
+        end = piece.offset + piece.nbytes
         for start in range(piece.offset, end, _CHECK_BYTES):
-            crc = zlib.crc32(file.read(start, min(_CHECK_BYTES, end - start)), crc)
+            crc = zlib_ng.crc32(file.read(start, min(_CHECK_BYTES, end - start)), crc)
         _check_crc(self.entries[name], crc, self._what(name))
 
     def check(self, name: str, data: bytes) -> None:
-        _check_crc(self.entries[name], zlib.crc32(data), self._what(name))
+        _check_crc(self.entries[name], zlib_ng.crc32(data), self._what(name))
 
     def _what(self, name: str) -> str:
         return f"{self._file.name}: entry {quoted(name)}"
@@ -136,16 +155,18 @@ class Archive:
 
 def _inflate(entry: zipfile.ZipInfo, offset: int, what: str, file: ByteRanges) -> bytes:
     """Memory grows with what really comes out, and never beyond the size that the directory gave."""
-    inflater, output, crc = zlib.decompressobj(-zlib.MAX_WBITS), io.BytesIO(), 0
+    inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
+    output = io.BytesIO()
+    crc = 0
     end = offset + entry.compress_size
     for start in range(offset, end, _INFLATE_BYTES):
         compressed = file.read(start, min(_INFLATE_BYTES, end - start))
         try:
             block = inflater.decompress(compressed, entry.file_size - output.tell() + 1)
-        except zlib.error as error:
+        except _InflateError as error:
             raise FormatError(f"{what} cannot be inflated: {error}") from None
         output.write(block)
-        crc = zlib.crc32(block, crc)
+        crc = zlib_ng.crc32(block, crc)
         if inflater.unused_data or output.tell() > entry.file_size:
             break
     if output.tell() != entry.file_size or not inflater.eof or inflater.unused_data:
@@ -155,7 +176,7 @@ def _inflate(entry: zipfile.ZipInfo, offset: int, what: str, file: ByteRanges) -
 
 
 def _check_crc(entry: zipfile.ZipInfo, crc: int, what: str) -> None:
-    if entry.CRC not in (crc, 0):  # PyTorch can be told to write no checksums
+    if entry.CRC not in (crc, _NO_CRC):
         raise ChecksumError(f"{what} is damaged: its CRC-32 is {crc:08x}, but {entry.CRC:08x} was written")
 
 

@@ -29,7 +29,8 @@ class ZipLayout:
         self.frames: list[bytes] = []
         self.starts: list[int] = []
         self._entries: list[tuple[bytes, int, int]] = []
-        offset, descriptor = 0, b""
+        offset = 0
+        descriptor = b""
         for name, size in zip(map(str.encode, names), sizes, strict=True):
             header = _local_header(name, size, offset)
             self._entries.append((name, size, offset))
@@ -43,8 +44,11 @@ class ZipLayout:
     def directory(self, crcs: Sequence[int]) -> bytes:
         """Its length does not depend on `crcs`."""
         records = b"".join(_central_header(*entry, crc) for entry, crc in zip(self._entries, crcs, strict=True))
-        count, size, start = len(crcs), len(records), self._end
-        versions, short_count = (_ZIP64_VERSION, _ZIP64_VERSION), min(count, 0xFFFF)
+        count = len(crcs)
+        size = len(records)
+        start = self._end
+        versions = (_ZIP64_VERSION, _ZIP64_VERSION)
+        short_count = min(count, 0xFFFF)
         return b"".join(
             (
                 records,
@@ -74,6 +78,7 @@ def _local_header(name: bytes, size: int, offset: int) -> bytes:
 
 def _central_header(name: bytes, size: int, offset: int, crc: int) -> bytes:
     extra = _zip64_extra([number for number in (size, size, offset) if number >= ZIP64_FROM])
-    version, size = _ZIP64_VERSION if extra else _VERSION, _short(size)
+    version = _ZIP64_VERSION if extra else _VERSION
+    size = _short(size)
     fields = (version, version, _FLAGS, 0, 0, _DATE, crc, size, size, len(name), len(extra), 0, 0, 0, 0)
     return _CENTRAL.pack(b"PK\1\2", *fields, _short(offset)) + name + extra

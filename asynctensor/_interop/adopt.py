@@ -29,7 +29,8 @@ def as_tensor(array: Array, *, lod: Iterable[Iterable[int]] | None = None) -> Te
         view = array[...]
         view._set_lod(checked_lod(lod, array.shape))
         return view
-    framework, found = framework_of(array), describe_for_tensor(array)
+    framework = framework_of(array)
+    found = describe_for_tensor(array)
     if framework is None or found is None:
         hint = "from_dlpack takes capsules" if is_capsule(array) else "numpy.asarray can make one"
         raise TypeError(f"as_tensor shares an array's memory, and a {type(array).__name__} is not an array; {hint}")

@@ -1,29 +1,39 @@
-"""Fix, on the caller's thread, what a tree is at the call: its containers, its arrays' memory and their streams."""
+"""Fix, on the caller's thread, what a tree is at the call: its containers, its arrays' memory and their streams.
+
+The tree is flattened, and each stretch of arrays of one framework is described as regions, in columns where the
+framework can do that. The current stream of each framework on each device is noted, for the job to follow. A job that
+reads the arrays then calls `take`, and one that writes them `watch`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from itertools import compress, pairwise, repeat, starmap
-from operator import is_not
+from operator import and_, ge, is_not
 from typing import Any
 
-from asynctensor._devices.place import Place
+from asynctensor._devices.place import PINNED, Place
 from asynctensor._engine.region import Region
 from asynctensor._engine.regions import Regions, distinct, pick
+from asynctensor._engine.sources.arrays import Arrays, Group
+from asynctensor._engine.sources.base import MOVED, Sources
+from asynctensor._engine.sources.choice import UNTIL_RELEASED, take_sources
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._errors import AsyncTensorError
+from asynctensor._interop import optimizer_steps  # noqa: F401
 from asynctensor._interop.frameworks.base import FindMoved, Framework
-from asynctensor._interop.frameworks.registry import ARRAY_TYPES, JAX, framework_of, frameworks_of, is_array
+from asynctensor._interop.frameworks.registry import ARRAY_TYPES, JAX, TORCH, framework_of, frameworks_of, is_array
 from asynctensor._runtime import tracing
 from asynctensor._runtime.job import Job
-from asynctensor._runtime.tasks import all_of, submit
-from asynctensor._runtime.threads import unbounded
+from asynctensor._runtime.settings import KIB, MIB
 from asynctensor._trees.walk import Branch, Flat, Opens, Slot, flatten
 from asynctensor._types import Array, Skeleton, Tree
 from asynctensor.layout._lod import Lod
 
 _FEWEST_IN_COLUMNS = 4  # fewer arrays are described quicker one by one
-_RESOLVED_AT_ONCE = 8  # resolving a sharded array gathers it, which one thread does slower than a disk writes
+# What a large transfer copies at its call. Arbitrary, and several times what a deep ResNet needs.
+_LONGEST_VECTOR_BYTES, _MOST_VECTORS, _MOST_VECTOR_BYTES = 64 * KIB, 4096, 4 * MIB
 
 
 def label(name: str) -> str:
@@ -32,24 +42,28 @@ def label(name: str) -> str:
 
 def alike(*columns: Sequence[object]) -> list[slice]:
     """The stretches of rows in which each column has one value, so that they can be handled in one call."""
-    count, changes = len(columns[0]), set[int]()
-    for column in columns if count > 1 else ():
+    count = len(columns[0])
+    if count < 2:
+        return [slice(0, 1)] if count else []
+    changes: set[int] = set()
+    for column in columns:
         changes.update(compress(range(1, count), map(is_not, column, column[1:])))
     if not changes:
-        return [slice(0, count)] if count else []
+        return [slice(0, count)]
     return list(starmap(slice, pairwise([0, *sorted(changes), count])))
 
 
-class Captured:
+class Captured(Arrays):
     """Columns with a row per array, in the order of the skeleton's slots."""
+
+    sources: Sources  # once they have been taken
 
     def __init__(self, flat: Flat, streams: CallerStreams) -> None:
         self.skeleton, self.names, self.leaves = flat
         self.frameworks = frameworks_of(self.leaves)
-        self.regions = Regions()
+        super().__init__(Regions(), streams)
         self.lods: list[Lod | None] = []
         self.places: list[Place] = []  # each of them once
-        self._versions: list[int | None] | None = None
         self._stretches = [(self.frameworks[rows.start], rows) for rows in alike(self.frameworks)]
         self._finders: list[tuple[int, FindMoved]] = []  # each with its first row
         for framework, rows in self._stretches:
@@ -64,8 +78,19 @@ class Captured:
             self.lods += framework.lod_all(self.leaves[rows])
             for place in distinct(regions.places):
                 follow(streams, place, framework)
-                self.places += [] if place in self.places else [place]
+                if place not in self.places:
+                    self.places.append(place)
+        if PINNED in self.places:
+            streams.add(PINNED)
         self._described = tracing.now()
+
+    def ties(self) -> dict[int, int]:
+        """For each row that is the same tensor as an earlier one, the first such row. Ask before `take`."""
+        return self.regions.ties(lambda row: (self._memory_of(row), self.frameworks[row], self.lods[row]))
+
+    def _memory_of(self, row: int) -> int:
+        """Its address, or for an array that is still being computed and has none yet, its id."""
+        return self.regions.addresses[row] or id(self.leaves[row])
 
     def rows_bound_to_host(self) -> list[int]:
         """PyTorch requires the `batch_sizes` of a `PackedSequence` on the CPU."""
@@ -78,66 +103,90 @@ class Captured:
                 f"two leaves would both be named {name!r}, as a name is a path joined with dots; rename one"
             )
 
-    async def resolve(self, job: Job[Any]) -> None:
-        """Wait for the arrays that were still being computed at the call."""
-        pending = [(row, each.resolve) for row, each in self.regions.irregular.items() if each.resolve is not None]
-        for start in range(0, len(pending), _RESOLVED_AT_ONCE):
-            some = dict(pending[start : start + _RESOLVED_AT_ONCE])
-            regions = await all_of(submit(unbounded, resolve) for resolve in some.values())
-            for row, region in zip(some, regions, strict=True):
-                self.regions[row] = region
-            job.check()
+    def take(self, advice: str = UNTIL_RELEASED, *, stay_on_device: bool = True, is_awaited: bool = False) -> Sources:
+        """For a job that reads them: see `take_sources`. From now on, `regions` are what that job is to read.
+
+        A call `is_awaited` if the caller waits for the reading before it trains on.
+        """
+        vectors = set() if is_awaited else self._short_vectors()
+        self.sources = take_sources(copy(self), advice, stay_on_device=stay_on_device, also_copied=vectors)
+        self.regions = self.sources.regions
+        return self.sources
+
+    def _short_vectors(self) -> set[int]:
+        """The rows that may be a model's buffers, such as BatchNorm's statistics, unless they are too many to copy.
+
+        A forward pass changes those, and cannot be made to wait as an optimizer's step can.
+        """
+        regions = self.regions
+        vectors: list[int] = []
+        for framework, stretch in self._stretches:
+            if framework is TORCH:
+                is_vector = map(ge, repeat(1), map(len, regions.shapes[stretch]))
+                is_short = map(ge, repeat(_LONGEST_VECTOR_BYTES), regions.sizes[stretch])
+                vectors += compress(range(stretch.start, stretch.stop), map(and_, is_vector, is_short))
+        if len(vectors) > _MOST_VECTORS or sum(pick(regions.sizes, vectors)) > _MOST_VECTOR_BYTES:
+            return set()
+        return set(vectors)
+
+    def groups(self) -> list[Group]:
+        """Without JAX's arrays, which cannot change."""
+        groups: dict[tuple[Place, Framework], Group] = {}
+        for framework, stretch in self._stretches:
+            if framework is JAX:
+                continue
+            for group in self.groups_of(range(stretch.start, stretch.stop), framework.name):
+                rows: Any = groups.setdefault((group.place, framework), group._replace(rows=[])).rows
+                rows += group.rows
+        return list(groups.values())
 
     @property
     def exported(self) -> list[Region]:
         """JAX's arrays on a GPU. No stream of ours can hold back their next use, and none can be donated while held."""
-        rows = self.regions.irregular.items()
+        return self._exported_in(self.regions)
+
+    def _exported_in(self, regions: Regions) -> list[Region]:
+        rows = regions.irregular.items()
         return [region for row, region in rows if self.frameworks[row] is JAX and not region.place.is_host]
 
-    def end_exports(self) -> None:
-        """Once they are read no more."""
-        for region in self.exported:
+    def after_reading(self, regions: Regions) -> None:
+        for region in self._exported_in(regions):
             region.owner = None
 
-    def watch(self, job: Job[Any], *, is_source: bool = True) -> None:
-        """Before the launch: have `job` fail if their memory moves while it is using them."""
-        if self._finders:
-            job.watch.add(self.check_unmoved, len(self.leaves), since=self._described, is_source=is_source)
+    def label(self, row: int) -> str:
+        return label(self.names[row])
 
-    def check_unmoved(self) -> None:
-        for first, find in self._finders:
-            if (row := find()) is not None:
-                raise AsyncTensorError(
-                    f"{label(self.names[first + row])} was moved to other memory during the transfer, as "
-                    "share_memory_(), a multiprocessing queue and resizing do; do that before the call, or wait for "
-                    "the transfer first"
-                )
-
-    def _read_versions(self) -> list[int | None]:
+    def versions(self) -> list[int | None]:
         return [version for framework, rows in self._stretches for version in framework.version_all(self.leaves[rows])]
 
-    def note_versions(self) -> None:
-        """Only the first call to finish counts. The caller's thread and the job's may both be here."""
-        if self._versions is None:
-            versions = self._read_versions()
-            self._versions = versions if self._versions is None else self._versions
+    def owns_version(self, row: int) -> bool:
+        return self.frameworks[row].owns_version(self.leaves[row], self.regions.sizes[row])
 
-    def check_versions(self) -> None:
-        self.check_unmoved()
-        if self._versions is not None and (versions := self._read_versions()) != self._versions:
-            for row, (name, before, now) in enumerate(zip(self.names, self._versions, versions, strict=True)):
-                has_changed = None not in (before, now) and before != now
-                if has_changed and self.frameworks[row].owns_version(self.leaves[row], self.regions.sizes[row]):
-                    raise AsyncTensorError(
-                        f"{label(name)} was changed in place while it was being read, so nothing was delivered; await "
-                        "the transfer's `released` before changing it, or use a Checkpointer, which takes a snapshot"
-                    )
+    def is_untouched(self, row: int) -> bool:
+        return self.frameworks[row] is TORCH and TORCH.is_untouched(self.leaves[row])
+
+    def moved_row(self) -> int | None:
+        for first, find in self._finders:
+            if (row := find()) is not None:
+                return first + row
+        return None
+
+    def watch(self, job: Job[Any]) -> None:
+        """For destinations, before the launch: have `job` fail if their memory moves while it is using them."""
+        if self._finders:
+            job.watch.add(self._check_unmoved, len(self.leaves), since=self._described, is_source=False)
+
+    def _check_unmoved(self) -> None:
+        if (row := self.moved_row()) is not None:
+            raise AsyncTensorError(f"{self.label(row)} {MOVED}")
 
     def will_write(self, rows: Sequence[int]) -> None:
         pending = {row: region.resolve for row, region in self.regions.irregular.items() if region.resolve}
-        for row in filter(pending.__contains__, rows if pending else ()):
-            pending[row]()  # an earlier reload, which has ended: if it failed, this write would be lost
-        frameworks, leaves = pick(self.frameworks, rows), pick(self.leaves, rows)
+        if pending:
+            for row in filter(pending.__contains__, rows):
+                pending[row]()  # an earlier reload, which has ended: if it failed, this write would be lost
+        frameworks = pick(self.frameworks, rows)
+        leaves = pick(self.leaves, rows)
         for stretch in alike(frameworks):
             frameworks[stretch.start].will_write_all(leaves[stretch])
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from asynctensor._devices.place import CPU, Place
-from asynctensor._engine.region import Shape
+from asynctensor._engine.region import Shape, dense_order
 from asynctensor._interop.capture import describe, label
 from asynctensor._interop.frameworks.base import Framework
 from asynctensor._interop.frameworks.jax_placed import PlacedJaxArrays
@@ -13,6 +13,7 @@ from asynctensor._interop.frameworks.registry import JAX, TORCH, framework_of, i
 from asynctensor._interop.results import Results
 from asynctensor._types import Array
 from asynctensor.layout._dtypes import DType, as_dtype, from_numpy
+from asynctensor.layout._layout import dense_dim_order
 
 
 class Form(NamedTuple):
@@ -21,10 +22,8 @@ class Form(NamedTuple):
     place: Place
     framework: Framework
     identity: Hashable  # equal for tied arrays, while the template is alive
+    dim_order: Shape | None = None
     requires_grad: bool | None = None  # None for what is not a PyTorch parameter
-
-    def finish(self, array: Array) -> Array:
-        return array if self.requires_grad is None else sys.modules["torch"].nn.Parameter(array, self.requires_grad)
 
 
 def _is_jax_struct(value: object) -> bool:
@@ -39,7 +38,9 @@ class Forms:
     """On the caller's thread. `place` and `placed` are for the abstract arrays that do not say where they go."""
 
     def __init__(self, place: Place, placed: Framework | None, results: Results) -> None:
-        self._place, self._placed, self._results = place, placed, results
+        self._place = place
+        self._placed = placed
+        self._results = results
         self._jax: dict[Hashable, Framework] = {}
         self._held: list[object] = []  # whatever an identity is the id of
 
@@ -50,29 +51,39 @@ class Forms:
         identity: Hashable
         if source is TORCH and array.is_meta:
             self._held.append(storage := array.untyped_storage())
-            shape, dtype, place = tuple(array.shape), as_dtype(array.dtype), self._place
+            shape = tuple(array.shape)
+            dtype = as_dtype(array.dtype)
+            place = self._place
             identity = (id(storage), array.storage_offset(), shape, array.stride(), dtype)
+            dim_order = dense_dim_order(shape, array.stride())
         else:
             region = describe(source, array, name)
-            shape, dtype, place = region.shape, region.dtype, region.place
+            shape = region.shape
+            dtype = region.dtype
+            place = region.place
             identity = region.identity() if region.nbytes and region.address else id(array)
+            dim_order = dense_order(region)
         is_parameter = source is TORCH and isinstance(array, sys.modules["torch"].nn.Parameter)
         framework = self._results.choose(place, dtype, source, name)
-        return Form(shape, dtype, place, framework, identity, array.requires_grad if is_parameter else None)
+        return Form(shape, dtype, place, framework, identity, dim_order, array.requires_grad if is_parameter else None)
 
     def _of_jax(self, array: Array, name: str) -> Form:
         if isinstance(array, sys.modules["jax"].core.Tracer):
             raise TypeError(f"{label(name)} of like is a traced value; load outside of jit, or use jax.eval_shape")
-        dtype, weak, sharding = from_numpy(array.dtype), array.weak_type, array.sharding
+        dtype = from_numpy(array.dtype)
+        weak = array.weak_type
+        sharding = array.sharding
         if not _is_jax_struct(array):
             committed = array.committed
-            framework = self.jax_arrays(sharding if committed else next(iter(sharding.device_set)), committed, weak)
+            framework = self.jax_arrays(
+                sharding if committed else next(iter(sharding.device_set)), committed=committed, weak=weak
+            )
         elif sharding is not None:
-            framework = self.jax_arrays(_concrete(sharding, name), True, weak)
+            framework = self.jax_arrays(_concrete(sharding, name), committed=True, weak=weak)
         elif self._placed is not None:
             framework = self._placed
         elif self._place.is_host:
-            framework = self.jax_arrays(None, False, weak)
+            framework = self.jax_arrays(None, committed=False, weak=weak)
         else:
             framework = self._results.choose(self._place, dtype, JAX, name)
         try:
@@ -83,7 +94,7 @@ class Forms:
         # Never tied: one array often stands for many, and JAX refuses to have one buffer donated twice.
         return Form(tuple(array.shape), dtype, place, framework, object())
 
-    def jax_arrays(self, target: Hashable, committed: bool, weak: bool) -> Framework:
+    def jax_arrays(self, target: Hashable, *, committed: bool, weak: bool) -> Framework:
         return self._jax.setdefault((target, committed, weak), PlacedJaxArrays(target, committed=committed, weak=weak))
 
 

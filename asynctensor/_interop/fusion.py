@@ -6,7 +6,6 @@ from typing import Any
 
 from asynctensor._devices.place import Place
 from asynctensor._engine.allocate import allocate
-from asynctensor._engine.footprint import Footprint
 from asynctensor._engine.launch import launch
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.plans.copy import copy_regions
@@ -61,10 +60,10 @@ def flatten(arrays: Tree, *, fusion_bytes: int = 0) -> Transfer[Any]:
     buffers = _plan(source, limit)
     for place in source.places:
         streams.add(place)
-    job, work = Job[Any]("flatten", total_bytes=source.regions.nbytes), partial(_pack, source, buffers, streams)
-    reads = Footprint(source.regions)
-    source.watch(job)
-    return launch(job, work, reads=reads, events=streams.events(), places=source.places, prepare=source.resolve)
+    job = Job[Any]("flatten", total_bytes=source.regions.nbytes)
+    work = partial(_pack, source, buffers, streams)
+    events = streams.events()
+    return launch(job, work, reads=source.take(), events=events, places=source.places)
 
 
 def _plan(source: Captured, limit: int) -> list[_Buffer]:

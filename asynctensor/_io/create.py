@@ -12,9 +12,10 @@ from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.plans.write import WritePlan
 from asynctensor._errors import MismatchError, TransferCancelled
 from asynctensor._formats.safetensors.writer import BLOCK_BYTES, Entries, checked_metadata
-from asynctensor._interop.destinations import listed
 from asynctensor._interop.frameworks.registry import is_array
+from asynctensor._interop.matching import listed
 from asynctensor._io.session import Session
+from asynctensor._io.write.contents import is_named_as_another_format
 from asynctensor._io.write.payload import CapturedPayload
 from asynctensor._io.write.piecewise_file import PiecewiseFile
 from asynctensor._io.write.row_ranges import RowRanges, Spec
@@ -223,8 +224,8 @@ def create(
 
     Raises:
         TypeError: ``path`` is not a path, or ``tensors`` is not such a mapping.
-        ValueError: ``path`` is not local, a shape or ``block_bytes`` is invalid, or several tensors have an unknown
-            length.
+        ValueError: ``path`` is not local or has another format's suffix, a shape or ``block_bytes`` is invalid, or
+            several tensors have an unknown length.
         MismatchError: Some rows were never written. Leaving the block raises this.
 
     Example:
@@ -238,6 +239,10 @@ def create(
         raise TypeError(f"create takes a path, not a {type(path).__name__}")
     if not isinstance(location, LocalPath):
         raise ValueError(f"create writes only to local disk, not to {location.name}; convert the file there afterwards")
+    if is_named_as_another_format(location.name):
+        raise ValueError(
+            f"create writes safetensors, but {location.name} is named as another format; name it .safetensors"
+        )
     if not isinstance(tensors, Mapping):
         raise TypeError(f"create takes a mapping of names to (shape, dtype), not a {type(tensors).__name__}")
     block_bytes = BLOCK_BYTES if block_bytes is None else whole_number("block_bytes", block_bytes, least=_BLOCK_UNIT)

@@ -3,23 +3,23 @@
 import errno
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import count
 from typing import Any
 
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._errors import LimitError
-from asynctensor._io.read.discover import Loadable, LoadSource
+from asynctensor._io.read.options import Missing, ReadOptions
 from asynctensor._io.read.selection import Rename
 from asynctensor._io.read.slices import Slices
 from asynctensor._io.read.tree import TreeReader
+from asynctensor._io.sources.catalog import Catalog
+from asynctensor._io.sources.discover import Loadable, LoadSource
+from asynctensor._io.sources.newest import open_newest
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._stores.base import Replaced
 from asynctensor._stores.sequence import SequentialSource
 from asynctensor._types import DTypeLike, PlaceLike, Tree
-
-_MOST_ATTEMPTS = 20  # a writer that is faster than the reader would keep it going for ever
 
 
 def load(
@@ -33,6 +33,7 @@ def load(
     rename: Rename | None = None,
     slices: Slices | None = None,
     strict: bool = True,
+    missing: Missing = "error",
     dtype: DTypeLike = None,
     cast: bool = False,
     mmap: bool = False,
@@ -49,19 +50,20 @@ def load(
         src: A path, a URL, a binary file object or bytes. A path or URL may also name a shard index, a model folder or
             the folder of a checkpoint's step or of a distributed checkpoint (DCP).
         place: Where new arrays go, such as ``"cpu"``, ``"pinned"``, ``"cuda:0"``, or a JAX device or sharding.
-        framework: The kind of the new arrays: ``"numpy"``, ``"cupy"``, ``"torch"``, ``"jax"`` or ``"tensor"``. The
-            default is NumPy on the host, CuPy on CUDA if it is installed, PyTorch on its other devices, and
-            ``Tensor`` elsewhere. ``"saved"`` gives each array the kind
-            that it was saved from.
+        framework: The kind of the new arrays: ``"numpy"``, ``"cupy"``, ``"torch"``, ``"jax"`` or ``"tensor"``. By
+            default each has the kind that it was saved from, if the program has imported that; ``"saved"`` imports
+            it. Any other is NumPy's on the host, and on a device PyTorch's if that is imported, or else CuPy's.
         out: An array or a tree of arrays to fill in place. They are matched with the file's tensors by name.
         like: A template. The new arrays come in its containers, each with the framework, place, sharding and kind of
             the template's array, which may be abstract. Plain values come from the file.
         keys: The names, glob patterns or names of subtrees to read.
-        rename: A function from a name in the file to a new name, or to ``None`` to skip that tensor.
+        rename: A function from a name in the file to a new name, or to ``None`` to skip that tensor or value.
         slices: The part of each tensor to read, in NumPy's basic indexing. It is a mapping from names to indices, or a
             function ``(name, shape)`` that gives an index. ``None`` or a missing name means the whole tensor. Names are
             those after ``rename``, and a mapping may also use the file's.
         strict: Whether it is an error if the file has a tensor that ``out`` or ``like`` lacks.
+        missing: ``"keep"`` leaves what ``out`` or ``like`` has and the file lacks as it is. By default that is an
+            error.
         dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
         cast: Whether an array of ``out`` or ``like`` may have another floating-point dtype than its source.
         mmap: Whether to give copy-on-write views of a local file, whose memory all processes share. They are NumPy
@@ -72,7 +74,8 @@ def load(
         storage_options: Options for the store behind a URL, such as credentials.
 
     Returns:
-        A transfer whose result is the stored tree. With ``keys`` or ``rename``, that is a flat dict by name.
+        A transfer whose result is the stored tree. With ``keys`` or ``rename``, that is a flat dict by name. Tensors
+        that were tied are one array, and each has the dim order that it was saved in.
 
     Raises:
         MismatchError: The file does not fit ``out`` or ``like``, or a key matches nothing.
@@ -84,12 +87,12 @@ def load(
         OSError: The file is missing, or the read failed.
 
     Example:
-        >>> state = await at.load("run.safetensors", framework="torch")
+        >>> state = await at.load("run.safetensors")
         >>> await at.load("model.safetensors", out=model.state_dict())
     """
     source = LoadSource(src, storage_options)
-    reader = TreeReader(
-        place,
+    options = ReadOptions(
+        place=place,
         framework=framework,
         out=out,
         like=like,
@@ -97,32 +100,41 @@ def load(
         rename=rename,
         slices=slices,
         strict=strict,
+        missing=missing,
         dtype=dtype,
         cast=cast,
         mmap=mmap,
         verify=verify,
     )
+    reader = TreeReader(options)
     job = Job[Any](f"the load of {source.name}", progress=progress)
     return reader.launch(job, partial(_load, source, reader), source.path)
 
 
-async def _load(source: LoadSource, reader: TreeReader, pipeline: Pipeline) -> Any:
-    for attempt in count(1):
-        async with await source.open(pipeline.job) as catalog:
+async def _load(source: LoadSource, reader: TreeReader, first: Pipeline) -> Any:
+    """A newer save to a folder may remove its files while they are read. That save is then read in their place."""
+    job = first.job
+    has_several_files = False
+
+    async def read(catalog: Catalog) -> Any:
+        nonlocal has_several_files
+        has_several_files = catalog.file_of is not None
+        job.done_bytes = 0
+        async with catalog:
             try:
-                return await reader.read(pipeline, catalog)
-            except Replaced:  # a newer save to the folder has removed these files, so that one is read
-                if catalog.file_of is None or attempt == _MOST_ATTEMPTS:
-                    raise
+                return await reader.read(Pipeline(job, first.events), catalog)  # a failure halts a pipeline for good
             except Exception as error:
                 is_pipe = any(isinstance(file.source, SequentialSource) for file in catalog.files)
                 if not (is_pipe and _is_out_of_memory(error)):
                     raise
                 raise LimitError(  # a pipe has no size to check its header against
-                    f"the header of {source.name} claims {pipeline.job.total_bytes} bytes of tensors, "
-                    "more than can be allocated"
+                    f"the header of {source.name} claims {job.total_bytes} bytes of tensors, more than can be allocated"
                 ) from None
-        pipeline, pipeline.job.done_bytes = Pipeline(pipeline.job, pipeline.events), 0  # a failure halts a pipeline
+
+    async def open_again() -> Catalog | None:
+        return await source.open(job) if has_several_files else None
+
+    return await open_newest(job, await source.open(job), read, open_again, errors=(Replaced,))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -1,10 +1,14 @@
-"""`open`: look into a file, and read parts of it."""
+"""`open`: look into a file, and read parts of it.
+
+Entering the block opens a catalog, which stays open until the block is left. Each `read`, and each batch of a `stream`,
+is a job with a `TreeReader` of its own, on a catalog of only its rows that shares the open files.
+"""
 
 import math
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, final
 
@@ -14,17 +18,19 @@ from asynctensor._engine.launch import launch
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.plans.read import Sharing
 from asynctensor._engine.plans.shared_blocks import shared_blocks
-from asynctensor._engine.regions import sizes_of
+from asynctensor._engine.regions import pick, sizes_of
+from asynctensor._engine.streams import CallerStreams
 from asynctensor._errors import FormatError
 from asynctensor._formats.unreadable import lineage, refusal_of
-from asynctensor._interop.results import all_after_cast, cast_dtype
-from asynctensor._io.read.catalog import Catalog
-from asynctensor._io.read.discover import Loadable, LoadSource
+from asynctensor._io.read.options import ReadOptions
+from asynctensor._io.read.planner import Planner
 from asynctensor._io.read.read_ahead import ReadAhead
-from asynctensor._io.read.selection import Selection
-from asynctensor._io.read.slices import Slices, checked_slices, indexed, sliced
+from asynctensor._io.read.selection import Rename
+from asynctensor._io.read.slices import Slices, indexed
 from asynctensor._io.read.tree import TreeReader
 from asynctensor._io.session import Session
+from asynctensor._io.sources.catalog import Catalog
+from asynctensor._io.sources.discover import Loadable, LoadSource
 from asynctensor._runtime.job import Completion, Job
 from asynctensor._runtime.tasks import call
 from asynctensor._runtime.threads import unbounded
@@ -86,7 +92,8 @@ class TensorFile(Session):
     _catalog: Catalog
 
     def __init__(self, src: Loadable, verify: bool, storage_options: Mapping[str, Any] | None) -> None:
-        self._source, self._verify = LoadSource(src, storage_options), verify
+        self._source = LoadSource(src, storage_options)
+        self._verify = verify
         super().__init__(self._source.name)
         if isinstance(src, str | os.PathLike) and "://" not in str(os.fspath(src)):
             src = os.path.abspath(src)  # a copy may be made in another directory
@@ -136,6 +143,7 @@ class TensorFile(Session):
         framework: str | None = None,
         out: Array = None,
         *,
+        like: Array = None,
         dtype: DTypeLike = None,
         cast: bool = False,
     ) -> Transfer[Any]:
@@ -146,12 +154,11 @@ class TensorFile(Session):
             index: The part to read, in NumPy's basic indexing: integers, slices, ``None`` and ``...``. It may also
                 be, or start with, a list or a host array of row numbers, which may repeat and come in any order.
             place: Where new arrays go, such as ``"cpu"``, ``"pinned"`` or ``"cuda:0"``.
-            framework: The kind of the new arrays: ``"numpy"``, ``"cupy"``, ``"torch"``, ``"jax"`` or ``"tensor"``. The
-                default is NumPy on the host, CuPy on CUDA if it is installed, PyTorch on its other devices, and
-                ``Tensor`` elsewhere.
+            framework: The kind of the new arrays, as for ``load``.
             out: An array to fill in place.
+            like: An array, which may be abstract, whose framework, place and sharding the new one is to have.
             dtype: A floating-point dtype to cast a floating-point tensor to. Any other tensor keeps its own.
-            cast: Whether ``out`` may have another floating-point dtype than the tensor.
+            cast: Whether ``out`` or ``like`` may have another floating-point dtype than the tensor.
 
         Returns:
             A transfer whose result is the array.
@@ -160,7 +167,7 @@ class TensorFile(Session):
             KeyError: The file has no tensor of that name.
             IndexError: ``index`` is out of range.
             ValueError: The file is not open.
-            MismatchError: ``out`` has another shape or dtype. The transfer raises this.
+            MismatchError: ``out`` or ``like`` has another shape or dtype. The transfer raises this.
             ChecksumError: The data is damaged. The transfer raises this.
 
         Example:
@@ -169,8 +176,17 @@ class TensorFile(Session):
         self._check_open()
         part = indexed(self._catalog, self._row(name), index, name)
         part.name = f"{name!r} of {self._name}"
-        reader = TreeReader(place, framework=framework, out=out, dtype=dtype, cast=cast, verify=self._verify)
-        return self._read(part, reader, "all")
+        options = ReadOptions(
+            place,
+            framework,
+            out=out,
+            like=like,
+            dtype=dtype,
+            cast=cast,
+            verify=self._verify,
+            offered=("cast", "verify"),
+        )
+        return self._read(part, TreeReader(options), "all")
 
     def stream(
         self,
@@ -178,6 +194,7 @@ class TensorFile(Session):
         framework: str | None = None,
         *,
         keys: str | Iterable[str] | None = None,
+        rename: Rename | None = None,
         slices: Slices | None = None,
         dtype: DTypeLike = None,
     ) -> ReadAhead:
@@ -185,17 +202,16 @@ class TensorFile(Session):
 
         Args:
             place: Where new arrays go, such as ``"cpu"``, ``"pinned"`` or ``"cuda:0"``.
-            framework: The kind of the new arrays: ``"numpy"``, ``"cupy"``, ``"torch"``, ``"jax"`` or ``"tensor"``. The
-                default is NumPy on the host, CuPy on CUDA if it is installed, PyTorch on its other devices, and
-                ``Tensor`` elsewhere.
+            framework: The kind of the new arrays, as for ``load``.
             keys: The names, glob patterns or names of subtrees to read.
+            rename: A function from a name in the file to a new name, or to ``None`` to skip that tensor.
             slices: The part of each tensor to read, as for ``load``. A function is asked about every tensor before this
                 call returns.
             dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
 
         Returns:
             An iterator of ``(name, array)``, for ``for`` or ``async for``. Tasks or threads that share it get each
-            tensor once.
+            tensor once. Tied names get one array, which it holds until the last of them.
 
         Raises:
             ValueError: The file is not open.
@@ -208,27 +224,24 @@ class TensorFile(Session):
             ...     print(name, array.mean())
         """
         self._check_open()
-        TreeReader(place, framework=framework, dtype=dtype)  # wrong arguments raise here, not in the loop
-        catalog = self._catalog
-        selection = Selection(keys, None)
-        if keys is not None:
-            selection.check_readable(catalog.table, catalog.name)
-        chosen, _ = selection.choose(catalog.table.names, None, catalog.name)
-        if (slices := checked_slices(slices)) is not None:
-            catalog = sliced(catalog, slices, list(chosen), list(chosen.values()), set())
-        if keys is not None:
-            catalog = catalog.subset(list(chosen.values()))
+        of_batches = ReadOptions(place, framework, dtype=dtype, verify=self._verify)
+        planner = Planner(replace(of_batches, keys=keys, rename=rename, slices=slices), CallerStreams())
+        chosen = planner.choose_tensors(self._catalog)
+        tied = {position: chosen.names[first] for position, first in planner.ties_of_results(chosen).items()}
+        table = chosen.catalog.table
 
-        def read(rows: range) -> Transfer[dict[str, Any]]:
-            reader = TreeReader(place, framework=framework, dtype=dtype, verify=self._verify)
-            transfer = self._read(catalog.subset(rows), reader, "ends")
+        def read(positions: range) -> Transfer[dict[str, Any]]:
+            own = [position for position in positions if position not in tied]
+            batch = chosen.catalog.subset(pick(chosen.rows, own))
+            batch.table.names = pick(chosen.names, own)
+            transfer = self._read(batch, TreeReader(of_batches), "ends")
             job = job_of(transfer)
             self._read_ahead.add(job)
             job.outcome.add_callback(lambda: self._read_ahead.discard(job))
             return transfer
 
-        sizes = sizes_of(catalog.table.shapes, all_after_cast(catalog.table.dtypes, cast_dtype(dtype)))
-        return ReadAhead(sizes, read, self._check_open)
+        sizes = sizes_of(pick(table.shapes, chosen.rows), planner.dtypes_after_cast(chosen.catalog, chosen.rows))
+        return ReadAhead(chosen.names, sizes, tied, read, self._check_open)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not isinstance(self._arguments[0], str | os.PathLike | bytes | bytearray):
@@ -245,7 +258,8 @@ class TensorFile(Session):
             if self._versions() != state["versions"]:
                 raise FormatError(f"{self._name} was changed or replaced after it was opened; open it again")
         except (OSError, FormatError) as error:  # a worker can report what its dataset raises, but not its start
-            self._failure_to_reopen, self._rows = error, None
+            self._failure_to_reopen = error
+            self._rows = None
 
     def _versions(self) -> list[object]:
         return [file.source.version for file in self._catalog.files]
@@ -275,7 +289,7 @@ class TensorFile(Session):
         return rows[name]
 
     def _check_opened(self) -> dict[str, int]:
-        """The header stays readable after the block."""
+        """The row of each name. Raises unless the file has been opened; its header stays readable after the block."""
         if self._rows is None:
             self._check_open()
         return self._rows or {}
@@ -315,7 +329,8 @@ def open(src: Loadable, *, verify: bool = True, storage_options: Mapping[str, An
     Args:
         src: A path, a URL, a seekable binary file object or bytes, as for ``load``.
         verify: Whether reads check the file's checksums. A read then fetches each checksum block that it touches,
-            whole, unless another read of this file has just fetched it.
+            whole, unless another read of this file has just fetched it. In a zip archive, the first read of a part of
+            a tensor fetches all of that.
         storage_options: Options for the store behind a URL, such as credentials.
 
     Raises:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from asynctensor._engine.launch import writing
 from asynctensor._engine.ordering import PathUse
 from asynctensor._engine.pipeline import Countdown, Pipeline
+from asynctensor._engine.sources.choice import UNTIL_RELEASED
 from asynctensor._engine.write_file import publish, write_unpublished
 from asynctensor._formats.safetensors.writer import checked_metadata
 from asynctensor._io.write.contents import check_fits, choose_format, contents_of
@@ -23,6 +24,8 @@ from asynctensor._stores import file_object
 from asynctensor._stores.base import Location, Sink
 from asynctensor._stores.resolve import locate
 from asynctensor._types import DTypeLike, Tree
+
+_ADVICE = f"{UNTIL_RELEASED}, or use a Checkpointer, which takes a snapshot"
 
 
 class _Writable(Protocol):
@@ -48,8 +51,9 @@ def save(
 ) -> Transfer[None]:
     """Start to write an array or a tree to a path, a URL or a binary file object.
 
-    A path or URL is replaced in one step, so a failed or cancelled save leaves what was there. Leave the arrays
-    unchanged until the transfer's ``released`` is done.
+    A path or URL is replaced in one step, so a failed or cancelled save leaves what was there. Arrays of up to 1 MiB
+    in all may be changed as soon as the call returns, and larger ones when the transfer's ``released`` is done. The
+    step of a ``torch.optim`` optimizer waits for that by itself.
 
     Args:
         tree: An array, or a tree of mappings, lists and tuples that holds arrays, plain values and ``MapTensor``
@@ -57,7 +61,8 @@ def save(
         dest: A path in a folder that exists, a URL, or a binary file object, which is written from its position on.
         metadata: Strings to store in the header of a safetensors file.
         format: ``"safetensors"``, ``"torch"`` (for ``torch.load``), ``"npy"`` or ``"paddle"``. By default the suffixes
-            ``.npy``, ``.pdiparams`` and ``.pdtensor`` choose theirs, and any other name chooses safetensors.
+            ``.pt``, ``.pth``, ``.ckpt``, ``.npy``, ``.pdiparams`` and ``.pdtensor`` choose theirs, ``.npz`` is refused,
+            and any other name chooses safetensors.
         dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
         shard_bytes: If given, ``dest`` is a folder, which gets an index and shards with at most this many bytes of
             tensors. A larger tensor gets a shard of its own.
@@ -73,9 +78,10 @@ def save(
 
     Raises:
         TypeError: ``dest`` is of the wrong kind, or the tree has a leaf or a key that cannot be stored.
-        ValueError: An option is invalid, or two leaves have the same name.
+        ValueError: An option is invalid, ``dest`` ends in ``.npz``, or two leaves have the same name.
         FormatError: The format cannot hold the data.
         OSError: The write failed. The transfer raises this.
+        SourceChanged: An array was changed too early, so nothing was saved. The transfer raises this too.
 
     Example:
         >>> await at.save({"model": model.state_dict(), "step": 100}, "run.safetensors")
@@ -83,7 +89,7 @@ def save(
     target = SaveTarget(dest, metadata, format, shard_bytes, durable, checksum, storage_options)
     if not isinstance(ties, str) or ties not in ("each", "once"):
         raise ValueError(f"ties is {ties!r}; it must be 'each' or 'once'")
-    payload = CapturedPayload(tree, dtype, ties_once=ties == "once")
+    payload = CapturedPayload(tree, dtype, advice=_ADVICE, ties_once=ties == "once")
     target.check_fits(payload)
     job = Job[None](f"the save to {target.name}", progress=progress)
     return payload.launch(
@@ -107,14 +113,17 @@ class SaveTarget:
         self._location = locate(dest, storage_options)
         if self._location is not None:
             self._location.check_writable()
-            self.name, self.path = self._location.name, writing(self._location)
+            self.name = self._location.name
+            self.path = writing(self._location)
         elif hasattr(dest, "write"):
             file_object.check_binary(dest, "write")
-            self.name, self.path = file_object.name_of(dest), PathUse(file_object.key_of(dest), writes=True)
+            self.name = file_object.name_of(dest)
+            self.path = PathUse(file_object.key_of(dest), writes=True, patience=file_object.patience_with(dest))
         else:
             raise TypeError(f"dest must be a path, a URL or a binary file object, not a {type(dest).__name__}")
         self._file: Any = dest
-        self._durable, self._checksum = durable, checksum
+        self._durable = durable
+        self._checksum = checksum
         self.metadata = checked_metadata(metadata)
         self.format = choose_format(format, self.name if shard_bytes is None else "")
         self._shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes)
@@ -128,7 +137,9 @@ class SaveTarget:
         check_fits(self.format, payload, self.metadata)
 
     async def write(self, pipeline: Pipeline, payload: Payload, gathered: Countdown) -> None:
-        location, durable, checksum = self._location, self._durable, self._checksum
+        location = self._location
+        durable = self._durable
+        checksum = self._checksum
         if location is not None and (size := self._shard_bytes) is not None:
             return await save_shards(
                 pipeline, payload, location, gathered, self.metadata, size, durable=durable, checksum=checksum

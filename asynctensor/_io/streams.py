@@ -4,12 +4,11 @@ The verbs and `Message.read` run on the caller's event loop. Coroutines that tak
 """
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from asynctensor._devices.place import Place
 from asynctensor._engine.ordering import PathUse
 from asynctensor._engine.pipeline import MOST_VIEWS, Pipeline
 from asynctensor._engine.regions import Regions, distinct
@@ -19,12 +18,14 @@ from asynctensor._formats.safetensors import reader as safetensors
 from asynctensor._formats.safetensors.writer import BLOCK_BYTES
 from asynctensor._formats.table import MAX_HEADER_BYTES, Table, checked_nbytes
 from asynctensor._interop.frameworks.registry import is_array
-from asynctensor._io.read.catalog import Catalog, OpenFile
+from asynctensor._io.read.options import Missing, ReadOptions
+from asynctensor._io.read.selection import Rename
+from asynctensor._io.read.slices import Slices
 from asynctensor._io.read.tree import TreeReader
+from asynctensor._io.sources.catalog import Catalog, OpenFile
 from asynctensor._io.write.contents import check_fits, records_contents, safetensors_contents
 from asynctensor._io.write.payload import CapturedPayload
 from asynctensor._runtime.arguments import whole_number
-from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import KIB, MIB
 from asynctensor._stores.file_object import key_of
@@ -35,8 +36,10 @@ from asynctensor.layout._dims import checked_shape
 
 DEFAULT_MAX_BYTES = 1 << 30
 _HEADER_ALLOWANCE = MIB  # beyond `max_bytes`, which counts the tensors
+_UNTIL_SENT = "leave it unchanged until the whole message has been sent, or send a copy"
 _MESSAGE_ALIGNMENT = 64
 _LARGEST_PIECE_BYTES = 128 * MIB
+_WIDEST_FLOAT = 8  # bytes
 
 
 class OverMaxBytes(LimitError):
@@ -47,7 +50,7 @@ class _TooLargeForOut(OverMaxBytes, MismatchError):
     """The limit was the size of `out`, so the message is over the limit and does not fit."""
 
 
-async def tensor_to_stream(stream: object, array: Array) -> None:
+def tensor_to_stream(stream: object, array: Array) -> Coroutine[Any, Any, None]:
     """Write one array to a byte stream, as Paddle's bare tensor record.
 
     Args:
@@ -66,16 +69,17 @@ async def tensor_to_stream(stream: object, array: Array) -> None:
     sink = StreamSink(stream)
     if not is_array(array):
         raise TypeError(f"tensor_to_stream takes one array, not a {type(array).__name__}; send takes trees")
-    payload = CapturedPayload(array, opens=Opens.CONTAINERS)
+    payload = CapturedPayload(array, advice=_UNTIL_SENT, opens=Opens.CONTAINERS)
     header = encode_bare_header(payload.entries[0].dtype, payload.entries[0].shape, "the array")
-    await sink.pump(start_sending(sink, key_of(stream), payload, record_header=header))
+    return _send(sink, partial(start_sending, sink, key_of(stream), payload, record_header=header))
 
 
-async def send(stream: object, tree: Tree, *, dtype: DTypeLike = None, checksum: bool = False) -> None:
+def send(stream: object, tree: Tree, *, dtype: DTypeLike = None, checksum: bool = False) -> Coroutine[Any, Any, None]:
     """Write an array or a tree to a byte stream, as one message. The bytes are a safetensors file.
 
     Concurrent sends on one stream go out whole, one after another. If the connection fails, the stream's own exception
-    is raised.
+    is raised. The message has the values of this call, and is written when the result is awaited. Leave arrays of more
+    than 1 MiB in all unchanged until then.
 
     Args:
         stream: A byte stream of anyio or trio, an asyncio ``StreamWriter``, a socket or a binary file object. It may
@@ -92,13 +96,20 @@ async def send(stream: object, tree: Tree, *, dtype: DTypeLike = None, checksum:
         >>> await at.send(stream, {"logits": logits, "request": 7})
     """
     sink = StreamSink(stream)
-    await sink.pump(start_sending(sink, key_of(stream), message_payload(tree, dtype), checksum=checksum))
+    return _send(sink, partial(start_sending, sink, key_of(stream), message_payload(tree, dtype), checksum=checksum))
+
+
+async def _send(sink: StreamSink, start: Callable[[], Job[None]]) -> None:
+    """The verbs are plain functions, so that they take their arrays at the call even if a task runs this later."""
+    job = start()
+    del start  # it holds the arrays
+    await sink.pump(job)
 
 
 def iter_bytes(tree: Tree, *, dtype: DTypeLike = None, checksum: bool = False) -> AsyncIterator[bytes]:
     """Give the bytes of the message that ``send`` would write, piece by piece, as the body of an HTTP request.
 
-    Leave the arrays unchanged until the iterator has ended or has been closed. It can be used once.
+    Leave arrays of more than 1 MiB in all unchanged until the iterator has ended or been closed. It can be used once.
 
     Args:
         tree: An array or a tree, as for ``save``.
@@ -120,7 +131,7 @@ def iter_bytes(tree: Tree, *, dtype: DTypeLike = None, checksum: bool = False) -
 
 
 def message_payload(tree: Tree, dtype: DTypeLike) -> CapturedPayload:
-    payload = CapturedPayload(tree, dtype)
+    payload = CapturedPayload(tree, dtype, advice=_UNTIL_SENT)
     check_fits("safetensors", payload, {})
     return payload
 
@@ -136,12 +147,13 @@ def start_sending(
     """The caller pumps `sink`, whose `size` is set before the first byte is written."""
 
     async def work(pipeline: Pipeline) -> None:
-        sink.before_last_byte = partial(_check_unchanged, job.released, payload)
+        sink.before_last_byte = payload.sources.check_on_host
         contents: FileContents
         if record_header is not None:
             contents = records_contents(payload, {0: record_header})
         else:
-            rows, tree = range(len(payload.entries)), payload.description()
+            rows = range(len(payload.entries))
+            tree = payload.description()
             contents = safetensors_contents(
                 payload, rows, {}, checksum=checksum, tree=tree, alignment=_MESSAGE_ALIGNMENT
             )
@@ -150,15 +162,11 @@ def start_sending(
             _enlarge_pieces(sink, contents.regions, list(accumulate(contents.regions.sizes)))
         await write_contents(pipeline, contents, sink, payload.gathered)
 
-    job, path = Job[None](f"the send to {sink.name}"), None if key is None else PathUse(key, writes=True)
+    path = None if key is None else PathUse(key, writes=True)
+    job = Job[None](f"the send to {sink.name}")
+    job.patience = 0
     payload.launch(job, work, path, tracked=False)  # or one stalled peer would hold up every `ctx.wait()`
     return job
-
-
-def _check_unchanged(released: Future[None], payload: CapturedPayload) -> None:
-    """A change must be found while the peer can still tell, by its missing end, that the message is bad."""
-    if not released.done():
-        payload.captured.check_versions()
 
 
 def _enlarge_pieces(end: MessageSink | StreamSource, regions: Regions, offsets: Sequence[int]) -> None:
@@ -188,9 +196,8 @@ async def tensor_from_stream(
         place: Where new arrays go, such as ``"cpu"``, ``"pinned"`` or ``"cuda:0"``.
         seek: The first element to read, counted in the flattened tensor. It needs ``shape``.
         shape: The shape of the part to read. By default the whole tensor is read.
-        framework: The kind of the new arrays: ``"numpy"``, ``"cupy"``, ``"torch"``, ``"jax"`` or ``"tensor"``. The
-            default is NumPy on the host, CuPy on CUDA if it is installed, PyTorch on its other devices, and
-            ``Tensor`` elsewhere.
+        framework: The kind of the new arrays, as for ``load``. The peer does not choose it: the default is NumPy's on
+            the host, and on a device PyTorch's if that is imported, or else CuPy's.
         max_bytes: The most bytes that the result may have. It defaults to the size of a seekable file, else 1 GiB.
 
     Returns:
@@ -207,8 +214,11 @@ async def tensor_from_stream(
     """
     from asynctensor._formats.paddle import record as paddle_record
 
-    source, reader, limit = StreamSource(stream), TreeReader(place, framework=framework), _Limit(max_bytes)
-    seek, part = whole_number("seek", seek), None if shape is None else checked_shape(shape)
+    source = StreamSource(stream)
+    reader = TreeReader(ReadOptions(place, framework, offered=(), from_peer=True))
+    limit = _Limit(max_bytes)
+    seek = whole_number("seek", seek)
+    part = None if shape is None else checked_shape(shape)
     if seek < 0 or (seek and part is None):
         raise ValueError(f"seek is {seek}; it counts elements from 0, and needs a shape to say how many to read")
     with source.sole_reader():
@@ -216,7 +226,9 @@ async def tensor_from_stream(
         prefix = await source.take(paddle_record.PREFIX_BYTES)
         descriptor = await source.take(paddle_record.descriptor_length(prefix, source.name))
         dtype, stored = paddle_record.parse_descriptor(descriptor, source.name)
-        start, part = len(prefix) + len(descriptor), stored if part is None else part
+        start = len(prefix) + len(descriptor)
+        if part is None:
+            part = stored
         source.size = start + checked_nbytes(stored, dtype.itemsize, f"the tensor in {source.name}")
         limit.check_whole(source)
         if seek + math.prod(part) > math.prod(stored):
@@ -228,7 +240,9 @@ async def tensor_from_stream(
         table = Table("paddle", tree=(Slot(0),))
         table.add("", dtype, part, start + seek * dtype.itemsize)
         await source.skip_to(table.offsets[0])
-        job, catalog = Job[Any](f"the read from {source.name}"), Catalog.of_file(OpenFile(source, table))
+        catalog = Catalog.of_file(OpenFile(source, table))
+        job = Job[Any](f"the read from {source.name}")
+        job.patience = 0
         reader.launch(job, partial(reader.read, catalog=catalog), tracked=False)
         return await source.pump(job)
 
@@ -239,7 +253,15 @@ async def receive(
     *,
     framework: str | None = None,
     out: Tree = None,
+    like: Tree = None,
+    keys: str | Iterable[str] | None = None,
+    rename: Rename | None = None,
+    slices: Slices | None = None,
+    strict: bool = True,
+    missing: Missing = "error",
+    dtype: DTypeLike = None,
     cast: bool = False,
+    verify: bool = True,
     max_bytes: int | None = None,
 ) -> Any:
     """Read one safetensors message from a byte stream, and verify it if it has checksums.
@@ -251,13 +273,21 @@ async def receive(
             also be an async iterable of bytes, a response or request of httpx or aiohttp, Starlette's request, or a
             WebSocket of Starlette or aiohttp.
         place: Where new arrays go, such as ``"cpu"``, ``"pinned"`` or ``"cuda:0"``.
-        framework: The kind of the new arrays: ``"numpy"``, ``"cupy"``, ``"torch"``, ``"jax"`` or ``"tensor"``. The
-            default is NumPy on the host, CuPy on CUDA if it is installed, PyTorch on its other devices, and
-            ``Tensor`` elsewhere.
+        framework: The kind of the new arrays, as for ``load``. The peer does not choose it: the default is NumPy's on
+            the host, and on a device PyTorch's if that is imported, or else CuPy's.
         out: An array or a tree of arrays to fill in place.
-        cast: Whether an array of ``out`` may have another floating-point dtype than its source.
-        max_bytes: The most bytes that the tensors may have, which is checked before any is allocated. It defaults to
-            the size of ``out`` or of a seekable file, else 1 GiB.
+        like: A template, in whose form the tree comes back, as for ``load``.
+        keys: The names, glob patterns or names of subtrees to keep. The rest of the message is passed over.
+        rename: A function from a name in the message to a new name, or to ``None`` to skip that tensor or value.
+        slices: The part of each tensor to keep, as for ``load``.
+        strict: Whether it is an error if the message has a tensor that ``out`` or ``like`` lacks.
+        missing: ``"keep"`` leaves what ``out`` or ``like`` has and the message lacks as it is.
+        dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
+        cast: Whether an array of ``out`` or ``like`` may have another floating-point dtype than its source.
+        verify: Whether to check the data against the message's checksums, if it has any.
+        max_bytes: The most bytes that the message's tensors may have, which is checked before any is allocated. It
+            defaults to the size of ``out`` if the whole message must fit that, or else to the size of a
+            seekable file, or else to 1 GiB.
 
     Returns:
         The tree that was sent.
@@ -266,31 +296,50 @@ async def receive(
         EOFError: The stream ended before a message began.
         FormatError: The message is malformed, damaged or cut short.
         LimitError: The message is larger than ``max_bytes``.
-        MismatchError: The message does not fit ``out``.
+        MismatchError: The message does not fit ``out`` or ``like``, or a key matches nothing.
         OSError: A response has an HTTP status of 400 or more.
 
     Example:
         >>> request = await at.receive(stream, "cuda:0", max_bytes=64 << 20)
     """
-    return await Message(stream, place, framework=framework, out=out, cast=cast, max_bytes=max_bytes).read()
+    options = ReadOptions(
+        place=place,
+        framework=framework,
+        out=out,
+        like=like,
+        keys=keys,
+        rename=rename,
+        slices=slices,
+        strict=strict,
+        missing=missing,
+        dtype=dtype,
+        cast=cast,
+        verify=verify,
+        from_peer=True,
+    )
+    return await Message(stream, options, max_bytes).read()
 
 
 class Message:
     """One that is about to arrive. Making it checks the caller's arguments, and `read` checks the peer's bytes."""
 
-    def __init__(
-        self, stream: object, place: PlaceLike, *, framework: str | None, out: Tree, cast: bool, max_bytes: int | None
-    ) -> None:
-        self.source, self._limit, self._cast = StreamSource(stream), _Limit(max_bytes), cast
-        self._reader = TreeReader(place, framework=framework, out=out, cast=cast)
-        self._targets = self._reader.out.regions if self._reader.out else Regions()
-        on_host = out is not None or Place(place).is_host  # `_enlarge_pieces` looks at `out`
-        self._may_go_in_place = on_host and not cast and not self.source.keeps_buffers
-        if max_bytes is None and out is not None:
-            self._limit.fit_to(sum(each.size * (8 if cast else each.dtype.itemsize) for each in self._targets))
+    def __init__(self, stream: object, options: ReadOptions, max_bytes: int | None) -> None:
+        self.source = StreamSource(stream)
+        self._limit = _Limit(max_bytes)
+        self._reader = reader = TreeReader(options)
+        self._targets = Regions() if reader.out is None else reader.out.regions
+        casts = options.cast or options.dtype is not None
+        takes_all = options.strict and not (reader.planner.selects or options.slices is not None)
+        on_host = reader.out is not None or reader.planner.place.is_host  # `_enlarge_pieces` looks at `out`
+        is_plain = takes_all and not casts and options.like is None
+        self._may_go_in_place = is_plain and on_host and not self.source.keeps_buffers
+        if max_bytes is None and reader.out is not None and takes_all:
+            self._limit.fit_to(
+                sum(each.size * (_WIDEST_FLOAT if casts else each.dtype.itemsize) for each in self._targets)
+            )
 
     def check_length(self, nbytes: int) -> None:
-        """For a transport that announces the length of the whole."""
+        """Refuse a message that is too long, for a transport that announces the length of the whole."""
         self._limit.check_message(nbytes, len(self._targets), self.source.name)
 
     async def read(self) -> Any:
@@ -301,6 +350,7 @@ class Message:
             self._limit.check_header(length, len(self._targets), source.name)
             header = await source.take(length)
             job = Job[Any](f"the receive from {source.name}")
+            job.patience = 0
             self._reader.launch(job, partial(self._read_tensors, header), tracked=False)  # as with a send
             return await source.pump(job)
 
@@ -308,19 +358,20 @@ class Message:
         source = self.source
         table, source.size = safetensors.parse_header(header, source.name)
         self._limit.check_whole(source)
+        catalog = Catalog.of_file(OpenFile(source, table))
         try:
             self._limit.check_data(source.size - safetensors.PREFIX_BYTES - len(header), source.name)
         except _TooLargeForOut as error:
-            raise self._explained(error, table) from None
-        if self._may_go_in_place:
+            raise self._explained(error, catalog) from None
+        if self._may_go_in_place and not (table.dim_orders or table.tied_to):
             _enlarge_pieces(source, self._targets, sorted(table.offsets))
-        return await self._reader.read(pipeline, Catalog.of_file(OpenFile(source, table)))
+        return await self._reader.read(pipeline, catalog)
 
-    def _explained(self, error: "_TooLargeForOut", table: Table) -> Exception:
-        """The size is only a symptom: some name, shape or dtype differs."""
+    def _explained(self, error: "_TooLargeForOut", catalog: Catalog) -> Exception:
+        """The error with its cause. The size is only a symptom: some name, shape or dtype differs."""
+        catalog.name = "It"
         try:
-            if (out := self._reader.out) is not None:
-                out.match(table.names, table.shapes, table.dtypes, source="It", cast=self._cast)
+            self._reader.planner.plan(catalog)
         except MismatchError as cause:
             return _TooLargeForOut(f"{error}. {cause}", cause.missing, cause.unexpected)
         return error
@@ -341,7 +392,8 @@ class _Limit:
             self._bytes = self._file_bytes
 
     def fit_to(self, out_bytes: int) -> None:
-        self._bytes, self._is_size_of_out = out_bytes, True
+        self._bytes = out_bytes
+        self._is_size_of_out = True
 
     def _longest_header(self, known_tensors: int) -> int:
         return self._bytes + _HEADER_ALLOWANCE + known_tensors * KIB

@@ -1,4 +1,9 @@
-"""One `apply`: match `out` with the weights or allocate them, check them, and then write without stopping."""
+"""One `apply`: plan it as any read is planned, check `out`, and then write without stopping.
+
+The tensors come from a full copy in host memory, or as deltas from the version that `out` holds. Deltas are checked
+against `out` in full before the first is written. The writes then run as a job that nobody can cancel, since half of a
+version is worse than either.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,31 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from asynctensor._engine.footprint import NOTHING, Footprint
-from asynctensor._engine.launch import Work, launch
+from asynctensor._engine.launch import launch
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.plans.copy import copy_regions
 from asynctensor._engine.regions import Regions, pick
-from asynctensor._engine.streams import CallerStreams
 from asynctensor._errors import MismatchError
-from asynctensor._formats.table import DEVICE_SUFFIX
 from asynctensor._interop.capture import label
-from asynctensor._interop.destinations import Destinations, listed
-from asynctensor._interop.frameworks.jax_placed import split_place
-from asynctensor._interop.frameworks.registry import BY_NAME, TENSOR, TORCH
-from asynctensor._interop.results import Results, finish_all
-from asynctensor._io.read.packed import float4_rows
+from asynctensor._io.read.delivery import Delivery
+from asynctensor._io.read.options import ReadOptions
+from asynctensor._io.read.tree import TreeReader
+from asynctensor._io.sources.catalog import Catalog
 from asynctensor._publish.fetching import Fetched, State
 from asynctensor._publish.patching import Differs, Patcher, hash_segments
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.serial import SerialQueue
-from asynctensor._runtime.tasks import Coro, call
-from asynctensor._runtime.threads import unbounded
+from asynctensor._runtime.tasks import Coro
 from asynctensor._runtime.transfer import Transfer
-from asynctensor._trees.parts import composite_of_slots, differences
-from asynctensor._trees.walk import unflatten
-from asynctensor._types import Array, PlaceLike, Tree
-from asynctensor.layout._dtypes import FLOAT4_X2, DType
+from asynctensor._types import Tree
 
 
 class Progress:
@@ -43,137 +40,113 @@ class Progress:
         self.iterated = 0  # the version that `async for` gave last
 
     def forget(self) -> None:
-        self.state, self.iterated = None, 0
+        self.state = None
+        self.iterated = 0
 
 
 class Application:
     """Made on the caller's thread, where it checks the arguments."""
 
-    def __init__(
-        self, progress: Progress, fetched: Fetched, out: Tree, place: PlaceLike, framework: str | None, verify: bool
-    ) -> None:
-        self._progress, self._fetched, self._verify = progress, fetched, verify
+    def __init__(self, progress: Progress, fetched: Fetched, options: ReadOptions) -> None:
+        self._progress = progress
+        self._fetched = fetched
+        self._verify = options.verify
         self._version = fetched.target.manifest.number
-        if out is None and fetched.weights is None:
+        if options.out is None and fetched.weights is None:
             raise ValueError(
                 f"the update to version {self._version} has only changes, so pass the weights of the version before as "
                 "out; for new arrays, fetch with a new Subscriber"
             )
-        self._place, framework, placed = split_place(place, framework)
-        self._as_saved, streams = framework == "saved", CallerStreams()
-        self._out = None if out is None else Destinations(out, streams)
-        self._results = Results(self._place if out is None else None, framework, streams, placed)
-        if out is None:
-            self._results.follow_any(self._place)
-        self._events = streams.events()
+        self._reader = TreeReader(options)
 
     def launch(self, job: Job[Any]) -> Transfer[Any]:
-        out = self._out
         job.total_bytes = self._fetched.target.manifest.nbytes
-        work: Work[Any] = self._allocate if out is None else partial(self._fill, out)
-        writes, places = (NOTHING, [self._place]) if out is None else (Footprint(out.regions), out.places)
-        if out is not None:
-            out.watch(job, is_source=False)
-        return launch(job, work, writes=writes, queue=self._progress.queue, events=self._events, places=places)
+        work = self._make_arrays if self._reader.out is None else self._fill_out
+        return self._reader.launch(job, work, queue=self._progress.queue)
 
-    async def _allocate(self, pipeline: Pipeline) -> Tree:
-        target, weights, results = self._fetched.target, self._fetched.weights, self._results
-        assert weights is not None
-        table, places = target.table, [self._place] * len(weights)
-        origins = table.origins if self._as_saved and table.origins else [""] * len(weights)
-        sources = [BY_NAME.get(origin.removesuffix(DEVICE_SUFFIX)) for origin in origins]
-        dtypes = _dtypes(target, lambda row: sources[row] in (TORCH, TENSOR))
-        frameworks = results.choose_all(places, dtypes, sources, table.names)
-        regions = results.allocate_all(frameworks, places, table.shapes, dtypes, {})
+    async def _plan(self, job: Job[Any]) -> Delivery:
+        target = self._fetched.target
+        catalog = Catalog(f"version {self._version}", replace(target.table, tree=target.skeleton), files=())
+        catalog.ties = target.ties
+        return await self._reader.plan(job, catalog)
+
+    def _weights(self, rows: list[int], targets: Regions) -> Regions:
+        """These rows of the full copy. Packed 4-bit values, which it holds as bytes, get their targets' type."""
+        assert self._fetched.weights is not None
+        return replace(self._fetched.weights.take(rows), dtypes=targets.dtypes)
+
+    async def _make_arrays(self, pipeline: Pipeline) -> Tree:
+        delivery = await self._plan(pipeline.job)
+        results = self._reader.results
+        regions = delivery.allocate(results, delivery.new)
         pipeline.events += results.events()
-        await copy_regions(pipeline, regions, replace(weights, dtypes=dtypes))
-        arrays = await call(unbounded, finish_all, frameworks, regions, _lods(target))
-        self._progress.state = target
-        return _tree(target, arrays)
+        pipeline.job.total_bytes = regions.nbytes
+        await copy_regions(pipeline, regions, self._weights(delivery.new.rows, regions))
+        tree = await self._reader.build(delivery, regions)
+        self._progress.state = self._fetched.target
+        return tree
 
-    async def _fill(self, out: Destinations, pipeline: Pipeline) -> Tree:
-        target, weights = self._fetched.target, self._fetched.weights
+    async def _fill_out(self, pipeline: Pipeline) -> Tree:
+        write: Callable[[Pipeline], Coro[None]]
         try:
-            rows, twins = self._match(out)
-            regions = out.regions.take(rows)
-            write: Callable[[Pipeline], Coro[None]]
-            if weights is None:
-                write = (await self._check(pipeline, regions, twins)).write
+            delivery = await self._plan(pipeline.job)
+            self._check_doubles(delivery)
+            if self._fetched.weights is None:
+                write = (await self._prepare_deltas(pipeline, delivery)).write
             else:
-                own = [row for row in range(len(rows)) if row not in twins]
-                sources = replace(weights, dtypes=regions.dtypes)
-                write = partial(copy_regions, dsts=regions.take(own), srcs=sources.take(own))
+                sources = self._weights(delivery.filled, delivery.targets)
+                write = partial(copy_regions, dsts=delivery.targets, srcs=sources)
         except MismatchError:
-            if weights is None:
+            if self._fetched.weights is None:
                 self._progress.forget()
             raise
         pipeline.job.check()
-        out.set_lods(rows, _lods(target))
-        out.will_write(rows)
-        # A job of its own, which nobody can cancel: half of a version is worse than either.
+        self._reader.begin_writing(delivery)
         writing = Job[None](f"the writes of {pipeline.job.label}", total_bytes=pipeline.job.total_bytes)
         launch(writing, write, events=pipeline.events)
         await writing.outcome.ended()
         if writing.outcome.error is not None:
             self._progress.forget()
         writing.collect()
-        self._progress.state = target
-        return _tree(target, pick(out.leaves, rows))
+        self._progress.state = self._fetched.target
+        return await self._reader.build(delivery, Regions())
 
-    def _match(self, out: Destinations) -> tuple[list[int], dict[int, int]]:
-        """The row of `out` for each tensor, and for each that is there the same array as an earlier one, that one."""
-        target, regions = self._fetched.target, out.regions
-        table, row_of = target.table, {name: row for row, name in enumerate(out.names)}
-        rows = [row_of.pop(name) for name in table.names if name in row_of]
-        twins: dict[int, int] = {}
-        if len(set(regions.addresses)) < len(regions):
-            firsts: dict[object, int] = {}
-            twins = {
-                at: first
-                for at, row in enumerate(rows)
-                if (first := firsts.setdefault(regions[row].identity(), at)) != at
-            }
-            row_of = {name: row for name, row in row_of.items() if regions[row].identity() not in firsts}
-        unexpected = [] if len(rows) == len(table.names) else sorted(set(table.names).difference(out.names))
-        problems = [f"no source for {listed(list(map(repr, row_of)))}"] if row_of else []
-        dtypes = table.dtypes if unexpected else _dtypes(target, lambda row: regions.dtypes[rows[row]] is FLOAT4_X2)
-        if unexpected:
-            problems.append(f"no place in out for {listed(list(map(repr, unexpected)))}")
-        elif (pick(regions.dtypes, rows), pick(regions.shapes, rows)) != (dtypes, table.shapes):
-            problems += [
-                f"{label(name)} is {dtype} {shape}, but {regions.dtypes[row]} {regions.shapes[row]} in out"
-                for name, dtype, shape, row in zip(table.names, dtypes, table.shapes, rows, strict=True)
-                if (dtype, shape) != (regions.dtypes[row], regions.shapes[row])
-            ]
-        else:
-            problems += [
-                f"{table.names[first]!r} and {table.names[row]!r} differ, but are one array in out"
-                for row, first in twins.items()
-                if hashes_of(target, row) != hashes_of(target, first)
-            ]
-        if out.composites and target.skeleton and not unexpected:
-            published = composite_of_slots(target.skeleton[0])
-            pairs = [(table.names[at], own, out.composites.get(rows[at], ())) for at, own in published.items()]
-            problems += differences(pairs, "out")
-        if problems:
-            raise MismatchError(
-                f"version {self._version} does not fit out:\n  " + listed(problems, "\n  "), row_of, unexpected
-            )
-        return rows, twins
+    def _check_doubles(self, delivery: Delivery) -> None:
+        """Raise if tensors that are one array in `out` differ. Their hashes tell."""
+        match = delivery.match
+        assert match is not None
+        rows = delivery.chosen.rows
+        target = self._fetched.target
+        for source, first in match.doubles().items():
+            if hashes_of(target, rows[source]) != hashes_of(target, rows[first]):
+                match.add_differing(source, first)
+        match.raise_unless_fits(delivery.chosen.catalog.name)
 
-    async def _check(self, pipeline: Pipeline, regions: Regions, twins: dict[int, int]) -> Patcher:
-        base, now = self._fetched.base, self._progress.state
+    async def _prepare_deltas(self, pipeline: Pipeline, delivery: Delivery) -> Patcher:
+        """Check that `out` holds the version that the deltas start from, and work out what is to be written."""
+        base = self._fetched.base
         assert base is not None
+        assert delivery.match is not None
         segments = base.segments
-        patcher = Patcher(regions, segments, base.hashes, self._fetched.patches, twins)
+        all_rows = range(len(base.table.names))
+        position_of = {row: position for position, row in enumerate(delivery.filled)}
+        skipped = {row for row in all_rows if row not in position_of}
+        regions = Regions()  # by row; a skipped one has another's region, which is not looked at
+        if position_of:
+            regions = delivery.targets.take([position_of.get(row, 0) for row in all_rows])
+        patcher = Patcher(regions, segments, base.hashes, self._fetched.patches, skipped)
+        now = self._progress.state
         try:
             # After another update, the elements that this one changes could be as it expects, and others not.
             if self._verify or now is None or now.manifest != base.manifest:
-                chosen = [segment for segment, row in enumerate(segments.rows) if row not in twins]
-                hashes = await hash_segments(pipeline, regions, segments, chosen)
-                for position in np.flatnonzero(hashes != base.hashes[chosen])[:1]:
-                    raise Differs(chosen[position])
-            for row, first in twins.items():
+                chosen = [segment for segment, row in enumerate(segments.rows) if row not in skipped]
+                differing = np.flatnonzero(
+                    await hash_segments(pipeline, regions, segments, chosen) != base.hashes[chosen]
+                )
+                if len(differing):
+                    raise Differs(chosen[differing[0]])
+            for sources in delivery.match.doubles().items():
+                row, first = pick(delivery.chosen.rows, sources)
                 if hashes_of(base, row) != hashes_of(base, first):
                     raise Differs(segments.of_row(row)[0])
             await patcher.check_and_prepare(pipeline)
@@ -189,22 +162,3 @@ class Application:
 def hashes_of(state: State, row: int) -> bytes:
     own = state.segments.of_row(row)
     return state.hashes[own.start : own.stop].tobytes()
-
-
-def _dtypes(state: State, wants_float4: Callable[[int], bool]) -> list[DType]:
-    """As in `load`, `F4` tensors are uint8 unless the caller has a place for PyTorch's packed type."""
-    dtypes = state.table.dtypes.copy()
-    for row in filter(wants_float4, float4_rows(state.table)):
-        dtypes[row] = FLOAT4_X2
-    return dtypes
-
-
-def _lods(state: State) -> list[Any]:
-    details = state.table.details
-    return [details[row].lod if row in details else None for row in range(len(state.table.names))]
-
-
-def _tree(state: State, arrays: list[Array]) -> Tree:
-    if state.skeleton is None:
-        return dict(zip(state.table.names, arrays, strict=True))
-    return unflatten(state.skeleton[0], arrays)

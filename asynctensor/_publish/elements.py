@@ -13,13 +13,15 @@ from asynctensor._devices.staging import staging
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.region import Region, region_of_array
 from asynctensor._engine.regions import Regions
-from asynctensor._engine.row_moves import new_memory
+from asynctensor._engine.row_moves import block_of, gather, new_memory, scatter
 from asynctensor._engine.transport.batch import Batch
 from asynctensor._engine.transport.mover import ALIGNMENT, Mover, scratch_for, scratch_per_element
+from asynctensor._errors import DeviceError
 from asynctensor._formats.published.delta import Bits, Positions, Segments
 from asynctensor._publish.encoding import bits_of
 from asynctensor._runtime.settings import round_up
 from asynctensor._runtime.statistics import counters
+from asynctensor.layout._dtypes import UINT8
 
 
 class Elements(NamedTuple):
@@ -63,8 +65,15 @@ async def move_elements(pipeline: Pipeline, parts: Sequence[Elements], *, write:
 
 
 async def _move_on_device(pipeline: Pipeline, place: Place, parts: list[Elements], write: bool) -> None:
+    """Move the values of all parts over the link together, and gather or scatter them on the device."""
     *offsets, end = accumulate((round_up(part.values.nbytes, ALIGNMENT) for part in parts), initial=0)
-    packed, near = np.empty(end, np.uint8), new_memory(pipeline, place, (end,))
+    try:
+        near = new_memory(pipeline, place, (end,))
+    except DeviceError:  # out of memory; any other fault will also fail these copies
+        for part in parts:
+            await _move_alone(pipeline, part, write)
+        return
+    packed = np.empty(end, np.uint8)
     slots = [
         packed[offset : offset + part.values.nbytes].view(part.values.dtype)
         for part, offset in zip(parts, offsets, strict=True)
@@ -75,13 +84,28 @@ async def _move_on_device(pipeline: Pipeline, place: Place, parts: list[Elements
         await _copy(pipeline, near, region_of_array(packed), 0, end)
     batch = Batch(pipeline, place, "local")
     for (region, indices, values), offset in zip(parts, offsets, strict=True):
-        tensor, scratch = region.bounds()[0], near.address + offset
-        batch.indexed(*((tensor, scratch) if write else (scratch, tensor)), indices, values.itemsize, scatter=write)
+        tensor = region.bounds()[0]
+        scratch = near.address + offset
+        if write:
+            batch.indexed(tensor, scratch, indices, values.itemsize, scatter=True)
+        else:
+            batch.indexed(scratch, tensor, indices, values.itemsize, scatter=False)
     await (await batch.start())
     if not write:
         await _copy(pipeline, region_of_array(packed), near, 0, end)
         for part, slot in zip(parts, slots, strict=True):
             part.values[:] = slot
+
+
+async def _move_alone(pipeline: Pipeline, part: Elements, write: bool) -> None:
+    """Move one part as the rows of a table, which needs less of a device's memory, or none."""
+    region, indices, values = part
+    low, high = region.bounds()
+    table = Region(region.place, low, ((high - low) // values.itemsize, values.itemsize), None, UINT8, region.owner)
+    if write:
+        await scatter(pipeline, table, indices, block_of(values))
+    else:
+        await gather(pipeline, block_of(values), table, indices)
 
 
 async def read_segment(pipeline: Pipeline, regions: Regions, segments: Segments, segment: int) -> Bits:
@@ -97,7 +121,8 @@ async def read_segment(pipeline: Pipeline, regions: Regions, segments: Segments,
 
 
 async def write_segment(pipeline: Pipeline, regions: Regions, segments: Segments, segment: int, values: Bits) -> None:
-    region, start = regions[segments.rows[segment]], segments.starts[segment] // values.itemsize
+    region = regions[segments.rows[segment]]
+    start = segments.starts[segment] // values.itemsize
     await _copy(pipeline, region, _as_part_of(region, values, start), start, start + len(values))
 
 

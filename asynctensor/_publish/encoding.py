@@ -30,9 +30,13 @@ class Encoder:
     def __init__(
         self, segments: Segments, ties: Mapping[int, int], new: Regions, base: tuple[Regions, Hashes] | None
     ) -> None:
-        self._segments, self._new = segments, new
-        self._old = None if base is None else base[0]
-        self.hashes: Hashes = np.zeros(len(segments), np.uint64) if base is None else base[1].copy()
+        self._segments = segments
+        self._new = new
+        self._old: Regions | None = None
+        self.hashes: Hashes = np.zeros(len(segments), np.uint64)
+        if base is not None:
+            self._old, old_hashes = base
+            self.hashes[:] = old_hashes
         self._twins = {
             twin: segment
             for row, first in ties.items()
@@ -54,20 +58,25 @@ class Encoder:
                 if (found := delta.encode(old, new)) is None:
                     continue
                 elements, check, data = found
-                stored = new.view(np.uint8) if data is None else old.view(np.uint8)[: len(data)]
-                if data is not None:
+                if data is None:  # the segment is stored whole
+                    stored = new.view(np.uint8)
+                else:
+                    stored = old.view(np.uint8)[: len(data)]
                     stored.data[:] = data
                 self._found[segment] = (elements, check, region_of_array(stored))
             self.hashes[segment] = delta.hash_of(new)
 
     def contents(self, metadata: Mapping[str, str]) -> FileContents:
-        """It points into both copies, which this object keeps alive. Tied tensors share their data."""
+        """Lay out the delta. It points into both copies, which this object keeps alive. Ties share their data."""
         changes: dict[int, Change] = {}
-        offset, found = 0, sorted(self._found.items())
+        found = sorted(self._found.items())
+        offset = 0
         for segment, (elements, check, data) in found:
             changes[segment] = Change(segment, elements, offset, data.nbytes, check, int(self.hashes[segment]))
             offset += data.nbytes
-        changes |= {twin: changes[each]._replace(segment=twin) for twin, each in self._twins.items() if each in changes}
+        for twin, segment in self._twins.items():
+            if segment in changes:
+                changes[twin] = changes[segment]._replace(segment=twin)
         index = np.array(sorted(changes.values()), np.uint64).reshape(-1, len(Change._fields))
         entries = Entries.of(
             [

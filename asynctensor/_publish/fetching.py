@@ -1,4 +1,10 @@
-"""Wait for a version, choose the cheaper way to it, and download and verify that way's files."""
+"""Wait for a version, choose the cheaper way to it, and download and verify that way's files.
+
+There are two ways to the newest version: the deltas since the subscriber's own, or the last full copy and the deltas
+after it. The first is taken if it is whole and smaller. It gives patches, which `apply` checks against the caller's
+weights. The second gives a private copy on the host, already patched. If retention removes a file that the chosen way
+needs, the fetch starts again from a new listing.
+"""
 
 import time
 from collections import defaultdict
@@ -21,9 +27,9 @@ from asynctensor._formats.published import delta, manifest
 from asynctensor._formats.published.delta import Bits, Hashes, Segments
 from asynctensor._formats.published.manifest import Manifest
 from asynctensor._formats.table import Table
-from asynctensor._io.read.catalog import Catalog
-from asynctensor._io.read.discover import LoadSource
 from asynctensor._io.read.rows import read_rows
+from asynctensor._io.sources.catalog import Catalog
+from asynctensor._io.sources.discover import LoadSource
 from asynctensor._publish.patching import Differs, Edit, Patch, Patcher, hash_segments
 from asynctensor._publish.root import Root
 from asynctensor._runtime.job import Job, blocks_until
@@ -53,6 +59,7 @@ class State:
     segments: Segments
     hashes: Hashes
     skeleton: tuple[Skeleton] | None  # None for a plain dict of the names
+    ties: dict[int, int]  # as in the full copy's catalog; a change of them brings a new full copy
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,8 @@ async def _ask(job: Job[Any], root: Root, function: Callable[[], T]) -> T:
 
 
 async def _wait_for_version(job: Job[Any], root: Root, newer_than: int) -> list[int]:
-    began, was_behind = time.monotonic(), False
+    began = time.monotonic()
+    was_behind = False
     longest = _LONGEST_LOCAL_PAUSE if root.location.is_local else _LONGEST_REMOTE_PAUSE
     while True:
         versions = await _ask(job, root, root.versions)
@@ -115,7 +123,9 @@ class _Attempt:
     """To reach the newest of `versions`."""
 
     def __init__(self, job: Job[Any], root: Root, versions: list[int]) -> None:
-        self._job, self._root, self._versions = job, root, versions
+        self._job = job
+        self._root = root
+        self._versions = versions
         self._manifests: dict[int, Manifest] = {}
         self._nbytes = 0
         self.oldest = versions[-1]  # of the versions that its present way needs
@@ -139,7 +149,8 @@ class _Attempt:
 
     async def _chain(self, first: int) -> list[Manifest]:
         """The manifests from `first` to the newest. A listing beside a publisher may have missed some."""
-        self.oldest, numbers = first, range(first, self._versions[-1] + 1)
+        self.oldest = first
+        numbers = range(first, self._versions[-1] + 1)
         for start in range(0, len(numbers), _FILES_AT_ONCE):
             wanted = [number for number in numbers[start : start + _FILES_AT_ONCE] if number not in self._manifests]
             for number, answer in [(each, submit(self._root.pool, self._root.read, each)) for each in wanted]:
@@ -154,10 +165,12 @@ class _Attempt:
                     f"version {after.number} in {self._root.name} does not follow from version {before.number}; "
                     "one of them belongs to another root"
                 )
-        self._job.done_bytes, self._job.total_bytes = 0, chain[0].nbytes + sum(each.delta_bytes for each in chain[1:])
+        self._job.done_bytes = 0
+        self._job.total_bytes = chain[0].nbytes + sum(each.delta_bytes for each in chain[1:])
         full, weights = await self._read_full_copy(chain[0])
         target, patches = await self._read_deltas(full, chain[1:])
-        pipeline, chosen = Pipeline(self._job), sorted(patches)
+        pipeline = Pipeline(self._job)
+        chosen = sorted(patches)
         try:
             await Patcher(weights, full.segments, full.hashes, patches, ()).patch_in_one_pass(pipeline)
             if (await hash_segments(pipeline, weights, full.segments, chosen) != target.hashes[chosen]).any():
@@ -179,7 +192,8 @@ class _Attempt:
 
     async def _read_full_copy(self, version: Manifest) -> tuple[State, Regions]:
         async with await self._open(version.full_name, version) as catalog:
-            table, count = catalog.table, len(catalog.table.names)
+            table = catalog.table
+            count = len(catalog.table.names)
             sizes = sizes_of(table.shapes, table.dtypes)
             *offsets, end = accumulate((round_up(size, HOST_ALIGNMENT) for size in sizes), initial=0)
             address, mapping = map_pages(end, internal=False)
@@ -191,19 +205,17 @@ class _Attempt:
         hashes = await hash_segments(pipeline, weights, segments, range(len(segments)))
         if delta.digest_of(hashes) != version.weights:
             raise ChecksumError(f"{catalog.name} is damaged: it does not match the digest in its manifest")
-        return State(version, table, segments, hashes, table.tree), weights
+        return State(version, table, segments, hashes, table.tree, catalog.ties), weights
 
     async def _read_delta(self, pipeline: Pipeline, version: Manifest) -> tuple[str, Hashes, Bits, str | None]:
         """Its name, index, data and description of the tree."""
         async with await self._open(version.delta_name, version) as catalog:
             table = catalog.table
             delta.check_table(table, catalog.name)
-            index, data = np.empty(table.shapes[0], np.uint64), np.empty(table.shapes[1], np.uint8)
+            index = np.empty(table.shapes[0], np.uint64)
+            data = np.empty(table.shapes[1], np.uint8)
             targets = Regions.of([region_of_array(index), region_of_array(data)])
-            try:
-                await read_rows(pipeline, catalog, range(2), targets, verify=True)
-            except ChecksumError:  # whose advice is for `load`
-                raise ChecksumError(f"{catalog.name} is damaged: its data does not match its checksums") from None
+            await read_rows(pipeline, catalog, range(2), targets, verify=True)
         return catalog.name, index, data, table.metadata.get(delta.TREE_KEY)
 
     async def _read_deltas(self, state: State, chain: Sequence[Manifest]) -> tuple[State, dict[int, Patch]]:
@@ -213,7 +225,10 @@ class _Attempt:
             files[version.number] = await self._read_delta(Pipeline(self._job), version)
 
         await Pipeline(self._job).run(map(read, chain), _FILES_AT_ONCE)
-        table, segments, hashes, skeleton = state.table, state.segments, state.hashes.copy(), state.skeleton
+        table = state.table
+        segments = state.segments
+        hashes = state.hashes.copy()
+        skeleton = state.skeleton
         widths = [dtype.itemsize for dtype in table.dtypes]
         edits: defaultdict[int, list[Edit]] = defaultdict(list)
         for version in chain:
@@ -229,7 +244,8 @@ class _Attempt:
         return target, await self._decode(state, edits)
 
     async def _decode(self, state: State, edits: dict[int, list[Edit]]) -> dict[int, Patch]:
-        segments, patches = state.segments, {}
+        segments = state.segments
+        patches = {}
         firsts: dict[object, int] = {}  # tied tensors have the same edits, which are decoded once
         twins: dict[int, int] = {}
         for segment, own in edits.items():
@@ -240,7 +256,8 @@ class _Attempt:
         async def decode(group: list[int]) -> None:
             for segment in pick(chosen, group):
                 bits = state.table.dtypes[segments.rows[segment]].bits
-                start, size = segments.starts[segment] // bits.itemsize, segments.sizes[segment] // bits.itemsize
+                start = segments.starts[segment] // bits.itemsize
+                size = segments.sizes[segment] // bits.itemsize
                 patches[segment] = Patch(edits[segment], bits, start, size)
 
         pipeline = Pipeline(Job(self._job.label, total_bytes=state.manifest.nbytes))  # a small delta is much work too

@@ -40,7 +40,9 @@ class Patch:
 
     def __init__(self, edits: list[Edit], bits: np.dtype[Any], start: int, size: int) -> None:
         """`start` and `size` are in elements."""
-        self._edits, self._bits, self._size = edits, bits, size
+        self._edits = edits
+        self._bits = bits
+        self._size = size
         self.positions: Positions | None = None  # within the tensor, of all that change
         self._rounds: list[tuple[Positions | slice, Bits, int]] = []  # which of those move, how far, and their check
         counts = [edit.change.elements or size for edit in edits]
@@ -72,9 +74,13 @@ class Patch:
 
     def result(self, old: Bits) -> Bits:
         """The whole new segment. `old` stays as it is."""
-        wholes = [position for position, edit in enumerate(self._edits) if not edit.change.elements]
-        values = self._edits[wholes[-1]].data.view(self._bits) if wholes else old
-        if later := self._edits[wholes[-1] + 1 :] if wholes else self._edits:
+        values = old
+        later = self._edits
+        for position, edit in enumerate(self._edits):
+            if not edit.change.elements:  # it holds the whole segment, so the edits before it do not matter
+                values = edit.data.view(self._bits)
+                later = self._edits[position + 1 :]
+        if later:
             values = values.copy()
         for positions, steps in map(self._decode, later):
             values[positions] += steps
@@ -104,7 +110,10 @@ class Patcher:
     def __init__(
         self, regions: Regions, segments: Segments, hashes: Hashes, patches: dict[int, Patch], skipped: Collection[int]
     ) -> None:
-        self._regions, self._segments, self._hashes, self._patches = regions, segments, hashes, patches
+        self._regions = regions
+        self._segments = segments
+        self._hashes = hashes
+        self._patches = patches
         self._chosen = [segment for segment in sorted(patches) if segments.rows[segment] not in skipped]
         self._writes: list[_Writes] = []
 
@@ -134,9 +143,11 @@ class Patcher:
         return (pick(self._chosen, group) for group in split_rows(costs, most))
 
     async def _prepare(self, pipeline: Pipeline, chunk: list[int]) -> _Writes:
-        writes, checks = _Writes([], []), []
+        writes = _Writes([], [])
+        checks = []
         for row, own in groupby(chunk, self._segments.rows.__getitem__):
-            region, sparse = self._regions[row], {}
+            region = self._regions[row]
+            sparse = {}
             for segment in own:
                 patch = self._patches[segment]
                 if patch.positions is not None and elements.is_indexable(region):

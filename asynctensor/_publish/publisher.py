@@ -1,24 +1,20 @@
-"""`Publisher`, whose work `publishing.py` does. `__aenter__` and `__aexit__` run on the caller's event loop."""
+"""`Publisher`, whose work `publishing.py` does."""
 
 import os
 from collections.abc import Mapping
-from typing import Any, Self, final
+from typing import Any, final
 
-import anyio
-
+from asynctensor._background import BackgroundWriter, WriterBlock, not_reentrant
 from asynctensor._interop.results import cast_dtype
 from asynctensor._publish.publishing import Publication, VersionWriter
 from asynctensor._publish.root import Root
 from asynctensor._runtime.arguments import whole_number
-from asynctensor._runtime.fork import keep_forever
 from asynctensor._runtime.transfer import Transfer
-from asynctensor._training.background import Backlog, not_reentrant, reported_beside
-from asynctensor._training.checkpoint.retention import Retention
 from asynctensor._types import DTypeLike, Tree
 
 
 @final
-class Publisher:
+class Publisher(WriterBlock):
     """Publishes versions of a model's weights for any number of ``Subscriber`` objects, mostly as small deltas.
 
     It holds up to two host copies of the published weights. Leaving a ``with`` or ``async with`` block waits for the
@@ -51,11 +47,14 @@ class Publisher:
         keep: int = 2,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._root, self._dtype = Root(root, storage_options), cast_dtype(dtype)
-        self._options = whole_number("full_every", full_every, least=1), Retention(whole_number("keep", keep, least=1))
-        self._own = Backlog(VersionWriter(self._root, *self._options))
+        self._root = Root(root, storage_options)
+        self._dtype = cast_dtype(dtype)
+        self._versions = VersionWriter(
+            self._root, whole_number("full_every", full_every, least=1), whole_number("keep", keep, least=1)
+        )
+        self._writer = BackgroundWriter(self._root.name, kind="publication", on_close=self._versions.close)
 
-    @not_reentrant
+    @not_reentrant()
     def publish(self, tree: Tree) -> Transfer[Transfer[int]]:
         """Start to publish a tree as the next version.
 
@@ -79,36 +78,9 @@ class Publisher:
             >>> pending = await publisher.publish(model.state_dict())  # training may go on
             >>> version = await pending
         """
-        own = self._in_this_process()
-        publication = Publication(own.writer, tree, self._dtype)
-        with own.lock:
-            stall = publication.start(own)
-        return Transfer(stall)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with reported_beside(error, "publication"):
-            self._close().result()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with reported_beside(error, "publication"), anyio.CancelScope(shield=True):
-            await self._close()
+        publication = Publication(self._versions, tree, self._dtype)
+        label = f"the publication to {self._root.name}"
+        return self._writer.start(label, publication.snapshot, publication.run, self._root.location)
 
     def __repr__(self) -> str:
         return f"<Publisher {self._root.name}>"
-
-    def _in_this_process(self) -> Backlog[VersionWriter]:
-        if self._own.process != os.getpid():
-            keep_forever(self._own)
-            self._own = Backlog(VersionWriter(self._root, *self._options))
-        return self._own
-
-    @not_reentrant
-    def _close(self) -> Transfer[None]:
-        own = self._in_this_process()
-        return own.settle(f"the wait for the publications to {self._root.name}", own.writer.close)

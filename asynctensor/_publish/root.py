@@ -1,38 +1,32 @@
 """The versions under a root: how they are committed, listed and removed. All of it blocks."""
 
-import errno
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from asynctensor._background import Retention
 from asynctensor._errors import FormatError
 from asynctensor._formats.published import manifest
 from asynctensor._formats.published.manifest import Manifest
-from asynctensor._runtime.job import Job
-from asynctensor._stores.lease import Lease
-from asynctensor._stores.resolve import locate
-from asynctensor._training.checkpoint.directory import Commit
-from asynctensor._training.checkpoint.retention import Retention
+from asynctensor._formats.safetensors import shard_index
+from asynctensor._formats.table import MAX_HEADER_BYTES
+from asynctensor._stores.file_object import BytesSource
+from asynctensor._stores.local.sink import temporary_stem
+from asynctensor._stores.resolve import locate_root
 
-_LOCK_NAME = ".publisher.lock"
-_ONE_PUBLISHER = "only one Publisher at a time may publish to a root"
+_START_OF_FILE = re.compile(r"(?:version|delta)-[0-9]{8,}[-.].*")
 
 
 class Root:
     def __init__(self, root: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> None:
         """This does no I/O."""
-        location = locate(root, storage_options)
-        if location is None:
-            raise TypeError(f"root must be the path or URL of a folder, not a {type(root).__name__}")
-        try:
-            location.check_writable()
-        except ValueError:  # a subscriber would wait there for ever
-            raise ValueError(
-                f"versions can be neither listed nor published at {location.name}; "
-                "give a folder, or an s3://, gs:// or az:// URL"
-            ) from None
-        self.location, self.name, self.pool = location, location.name, location.pool
+        self.location = locate_root(root, storage_options)
+        self.name = self.location.name
+        self.pool = self.location.pool
 
     def versions(self) -> list[int]:
         return manifest.versions_among(self.location.list())
@@ -41,50 +35,56 @@ class Root:
         file = self.location.child(manifest.manifest_name(number))
         return manifest.decode(file.read_bytes(manifest.MAX_BYTES), number, file.name)
 
-    def lock(self) -> tuple[Callable[[], None], Callable[[], None]]:
-        """Gives functions that take the lock again, and that let it go."""
-        self.location.make_folder(durable=True)
-        with self.one_publisher():
-            take_again, unlock = self.location.child(_LOCK_NAME).lock()
-        return take_again, unlock
-
-    def lease(self, job: Job[Any]) -> Lease:
-        """What a bucket has in place of `lock`."""
-        with self.one_publisher():
-            return Lease(self.location.child(_LOCK_NAME), job)
-
-    @contextmanager
-    def one_publisher(self) -> Iterator[None]:
-        try:
-            yield
-        except BlockingIOError as error:
-            raise BlockingIOError(error.errno, f"{error.strerror}; {_ONE_PUBLISHER}", self.name) from None
-
-    def taken(self, number: int) -> BlockingIOError:
-        reason = f"Another Publisher has published version {number}; {_ONE_PUBLISHER}"
-        return BlockingIOError(errno.EAGAIN, reason, self.name)
-
-    def commit(self, version: Manifest) -> None:
-        """Its files have been written durably."""
+    def commit(self, version: Manifest) -> bool:
+        """Write the manifest of a version whose files are durable. False if its number is taken."""
         file = self.location.child(manifest.manifest_name(version.number))
-        if not file.write_if(None, manifest.encode(version), durable=True):
-            raise self.taken(version.number)
+        return file.write_if(None, manifest.encode(version), durable=True)
 
     def discard(self, version: Manifest) -> None:
         """Remove the files of a version that has no manifest."""
         self._remove(version.delta_name)
         self._remove(version.full_name)
 
-    def retire(self, newest: Manifest, retention: Retention) -> None:
-        """After the commit of a full copy: remove the versions that have expired, and what earlier attempts left."""
+    def remove_leftovers(self) -> None:
+        """Remove every file that belongs to no committed version. The caller has the lock, and writes nothing yet."""
+        names = self.location.list()
+        committed = set(manifest.versions_among(names))
+        leftovers = []
+        by_version: defaultdict[int, list[str]] = defaultdict(list)
+        for name in names:
+            number = manifest.version_of(name)
+            if _START_OF_FILE.fullmatch(temporary_stem(name) or ""):
+                leftovers.append(name)
+            elif number in committed:
+                by_version[number].append(name)
+            elif number is not None:
+                leftovers.append(name)
+        for number, own in by_version.items():
+            leftovers += self._of_other_attempts(number, own)
+        for name in leftovers:
+            self._remove(name)
+
+    def _of_other_attempts(self, number: int, names: list[str]) -> list[str]:
+        """Of the files that have a version's number, name those that have another id than its manifest."""
+        data = [name for name in names if name != manifest.manifest_name(number)]
+        ids = {name.removesuffix(".safetensors").rpartition("-")[2] for name in data}
+        if len(ids) > 1:  # usually there is one, and no manifest need be read
+            with suppress(FormatError):
+                version = self.read(number)
+                return [name for name in data if name not in (version.full_name, version.delta_name)]
+        return []
+
+    def retire(self, newest: Manifest, keep: int, check_lock: Callable[[], None]) -> None:
+        """After the commit of a full copy: remove the versions before the `keep` newest whole ones."""
         names = self.location.list()
         numbers = {name: number for name in names if (number := manifest.version_of(name)) is not None}
-        fulls = sorted({Commit(n, n) for name, n in numbers.items() if manifest.is_full(name) and n <= newest.number})
-        whole = [each for each in fulls if each.step == newest.number or self._has_full(each.step, names)]
-        expired = retention.expired(whole, lambda _: True, lambda _: None)
-        oldest = next(each.step for each in whole if each not in expired)
+        with_full = sorted({number for name, number in numbers.items() if manifest.is_full(name)})
+        fulls = [_FullCopy(self, number, newest) for number in with_full if number <= newest.number]
+        expired = Retention(keep).expired(fulls)
+        oldest = fulls[len(expired)].number if expired else 0
         # Manifests go first, so that a subscriber which misses a file can tell retention from damage.
         manifests = [manifest.manifest_name(number) for number in manifest.versions_among(names) if number < oldest]
+        check_lock()
         for name in manifests:
             self._remove(name)
         if manifests:
@@ -94,12 +94,6 @@ class Root:
             if (number < oldest or number == newest.number) and name not in spared:
                 self._remove(name)
 
-    def _has_full(self, number: int, names: list[str]) -> bool:
-        try:
-            return self.read(number).full_name in names
-        except (FormatError, FileNotFoundError):
-            return False
-
     def _remove(self, name: str) -> None:
         location = self.location.child(name)
         if not manifest.is_full(name):
@@ -107,3 +101,34 @@ class Root:
         for inside in sorted(location.list(), key=lambda each: not each.endswith(".json")):  # the index goes first
             location.child(inside).remove()
         location.remove_folder()
+
+
+class _FullCopy:
+    """A full copy as `Retention` takes it."""
+
+    def __init__(self, root: Root, number: int, newest: Manifest) -> None:
+        self.number = number
+        self._root = root
+        self._is_new = number == newest.number
+
+    def is_whole(self, limit: int) -> bool:
+        """Say whether it has its manifest, its index and all its shards, by their sizes. Its tensors are not read."""
+        if self._is_new:
+            return True
+        try:
+            version = self._root.read(self.number)
+            folder = self._root.location.child(version.full_name)
+            states = folder.list_states()
+            shards = {shard_index.SINGLE_NAME}  # of a tree without arrays
+            if shard_index.SINGLE_NAME not in states:
+                index = folder.child(shard_index.INDEX_NAME).read_bytes(MAX_HEADER_BYTES)
+                shards = set(shard_index.read_index(BytesSource(index)).values())
+        except (FormatError, FileNotFoundError):
+            return False
+        if not shards <= states.keys():
+            return False
+        sizes = [math.inf if (state := states[name]) is None else state.size for name in shards]
+        return sum(sizes) > version.nbytes
+
+    def metrics(self) -> None:
+        return None

@@ -9,6 +9,8 @@ import anyio
 import numpy as np
 
 from asynctensor._errors import TransferCancelled
+from asynctensor._io.read.options import Missing, ReadOptions
+from asynctensor._io.read.selection import Rename
 from asynctensor._publish import fetching
 from asynctensor._publish.applying import Application, Progress, hashes_of
 from asynctensor._publish.fetching import Fetched, RootReplaced
@@ -34,13 +36,23 @@ class Update:
     changed: list[str]
 
     def __init__(self, progress: Progress, fetched: Fetched) -> None:
-        self._progress, self._fetched = progress, fetched
+        self._progress = progress
+        self._fetched = fetched
         self.version = fetched.target.manifest.number
         self.nbytes = fetched.nbytes
         self.changed = _changed(fetched)
 
     def apply(
-        self, out: Tree = None, place: PlaceLike = "cpu", *, framework: str | None = None, verify: bool = True
+        self,
+        out: Tree = None,
+        place: PlaceLike = "cpu",
+        *,
+        framework: str | None = None,
+        like: Tree = None,
+        rename: Rename | None = None,
+        strict: bool = True,
+        missing: Missing = "error",
+        verify: bool = True,
     ) -> Transfer[Any]:
         """Start to bring ``out`` to this version in place, or to make new arrays that hold it.
 
@@ -52,11 +64,16 @@ class Update:
                 out only for an update that starts from a full copy, as a subscriber's first does.
             place: Where new arrays go.
             framework: The kind of the new arrays, as for ``load``.
+            like: A template, in whose form the new arrays come, as for ``load``.
+            rename: A function from a published name to a new name, or to ``None`` to skip that tensor or value.
+            strict: Whether it is an error if the version has a tensor that ``out`` or ``like`` lacks.
+            missing: ``"keep"`` leaves what ``out`` or ``like`` has and the version lacks as it is.
             verify: Whether to hash all of ``out``, to see that it is at the version that the deltas start from.
                 Otherwise only the elements that are about to change are checked, and only they cross a device's link.
 
         Returns:
-            A transfer whose result is the published tree, with the arrays of ``out`` if that was given.
+            A transfer whose result is the published tree, with the arrays of ``out`` if that was given. With
+            ``rename``, it is a flat dict by name.
 
         Raises:
             ValueError: The update has only deltas, and ``out`` is missing.
@@ -66,7 +83,18 @@ class Update:
         Example:
             >>> await update.apply(out=model.state_dict())
         """
-        application = Application(self._progress, self._fetched, out, place, framework, verify)
+        options = ReadOptions(
+            place=place,
+            framework=framework,
+            out=out,
+            like=like,
+            rename=rename,
+            strict=strict,
+            missing=missing,
+            verify=verify,
+            offered=("rename", "strict", "missing"),
+        )
+        application = Application(self._progress, self._fetched, options)
         return application.launch(Job[Any](f"the update to version {self.version}"))
 
     def __repr__(self) -> str:
@@ -166,7 +194,8 @@ class Subscriber:
         return Transfer(job)
 
     def _close(self) -> Transfer[None]:
-        self._has_left, fetches = True, self._fetches.copy()
+        self._has_left = True
+        fetches = self._fetches.copy()
         for each in fetches:
             each.cancel()
         with Job[None](f"the wait for the updates from {self._root.name}") as job:
@@ -177,7 +206,9 @@ class Subscriber:
 
 async def _fetch(job: Job[Update], root: Root, progress: Progress, iterating: bool) -> Update:
     state = progress.state
-    newer_than = max(0 if state is None else state.manifest.number, progress.iterated if iterating else 0)
+    newer_than = 0 if state is None else state.manifest.number
+    if iterating:
+        newer_than = max(newer_than, progress.iterated)
     try:
         return Update(progress, await fetching.fetch(job, root, state, newer_than))
     except RootReplaced:
@@ -186,7 +217,9 @@ async def _fetch(job: Job[Update], root: Root, progress: Progress, iterating: bo
 
 
 def _changed(fetched: Fetched) -> list[str]:
-    base, target, table = fetched.base, fetched.target, fetched.target.table
+    base = fetched.base
+    target = fetched.target
+    table = target.table
     if base is None:
         return list(table.names)
     if fetched.weights is None:

@@ -44,6 +44,7 @@ _EXIT_SECONDS = 5.0  # how long an ending program waits for a cancelled job that
 _SIGNAL_SECONDS = 0.05
 
 active_jobs: set["Job[Any]"] = set()
+after_last_job: list[Callable[[], object]] = []  # what an ending program calls once its jobs have ended
 _failed: "weakref.WeakSet[Completion[Any]]" = weakref.WeakSet()
 
 
@@ -51,6 +52,18 @@ class Blocker(Protocol):
     """Something that a job waits for, and that may itself be waiting. It serves to find waits that cannot end."""
 
     def blockers(self) -> list["Blocker"]: ...
+
+
+def waited_for(first: Blocker) -> list[Blocker]:
+    """`first`, and all that it waits for, directly or not."""
+    seen: dict[Blocker, None] = {}
+    unseen = [first]
+    while unseen:
+        blocker = unseen.pop()
+        if blocker not in seen:
+            seen[blocker] = None
+            unseen += blocker.blockers()
+    return list(seen)
 
 
 class Completion(Generic[T]):
@@ -144,15 +157,8 @@ class Completion(Generic[T]):
     def check_wait_can_end(self) -> None:
         if self._process != _process:
             raise RuntimeError(f"{self.label} belongs to the process that this one was forked from")
-        seen: set[Blocker] = set()
-        unseen: list[Blocker] = [] if running.job is None else [self]
-        while unseen:
-            blocker = unseen.pop()
-            if blocker is running.job:
-                raise RuntimeError(f"this wait could never end: {self.label} waits for the function that is calling")
-            if blocker not in seen:
-                seen.add(blocker)
-                unseen += blocker.blockers()
+        if running.job is not None and running.job in waited_for(self):
+            raise RuntimeError(f"this wait could never end: {self.label} waits for the function that is calling")
 
     def log_unseen_failure(self) -> None:
         error, self._uncollected = self._uncollected, None
@@ -165,13 +171,21 @@ class Completion(Generic[T]):
 class Job(Completion[T]):
     """Whoever lets others know of one before `launch` does so inside `with`, which ends it after a Ctrl-C."""
 
-    has_unwritten_sources = False  # an earlier job was still to write them when this one was launched
+    # The seconds without progress after which an optimizer's step stops waiting for this job. It is 0 for a job that
+    # depends on a peer, on an event loop or on a user's code, since those may be waiting for the step.
+    patience = math.inf
 
-    def __init__(self, label: str, *, total_bytes: int = 0, progress: ProgressOption = None) -> None:
+    def __init__(
+        self, label: str, *, kind: str | None = None, total_bytes: int = 0, progress: ProgressOption = None
+    ) -> None:
+        """`kind` is its key in `statistics()`. Without one, that is taken from the label."""
         check_progress(progress)
         super().__init__(label, total_bytes=total_bytes)
+        self.kind = kind or kind_of(label)
         self.settings = settings()
         self.watch = Watch()
+        # Set before any caller learns that the destinations are filled. On a device they are so behind these events.
+        self.written: Future[list[Any]] = Future()
         self._reporter = Reporter(progress, label) if progress else None
         self._lock = threading.Lock()
         self._unstarted = [True]
@@ -235,12 +249,13 @@ class Job(Completion[T]):
         super().release()
 
     def end(self, value: object = None, error: BaseException | None = None) -> None:
+        self.watch.forget_sources()
         self.watch = Watch()  # the old one holds the caller's arrays
         super().end(value, error)
 
     def _retire(self, error: BaseException | None) -> None:
         self._task = self._reporter = None
-        kind = "function" if self.runs_user_code else kind_of(self.label)
+        kind = "function" if self.runs_user_code else self.kind
         tally.add(kind, self.label, self.done_bytes, (tracing.now() - self._began) / 1e9, error)
         active_jobs.discard(self)
         tracing.record(self.label, self._began, track="transfer", bytes=self.done_bytes)
@@ -272,6 +287,11 @@ class Job(Completion[T]):
         await other.outcome.ended()
         self.cancellation.remove_callback(other.cancel)
         return other.collect()
+
+
+def running_job() -> Job[Any] | None:
+    """Give the job that this thread is making a blocking call for, if the call was started with `job=`."""
+    return running.job if isinstance(running.job, Job) else None
 
 
 def blocks_until(future: Future[Any], timeout: float | None = None) -> bool:
@@ -338,6 +358,8 @@ def _end_jobs() -> None:
     deadline = tracing.now() + _EXIT_SECONDS * 1e9
     for job in jobs:
         blocks_until(job.outcome, (deadline - tracing.now()) / 1e9)
+    for callback in after_last_job:
+        callback()
     for failed in list(_failed):
         failed.log_unseen_failure()
 

@@ -52,7 +52,8 @@ def capture_batch(options: Options, streams: CallerStreams, keys: Array, **other
 def _as_array(keys: Array, options: Options) -> Any:
     if not isinstance(keys, list | tuple | range | int | np.integer):
         return keys
-    numbers, limits = np.array(keys), np.iinfo(options.key_dtype.numpy)
+    numbers = np.array(keys)
+    limits = np.iinfo(options.key_dtype.numpy)
     if numbers.dtype.kind == "i" and limits.min <= numbers.min(initial=0) and numbers.max(initial=0) <= limits.max:
         return numbers.astype(limits.dtype)
     numbers = np.array(keys, object)  # NumPy makes floats of some mixtures, so look at each

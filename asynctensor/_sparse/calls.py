@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from asynctensor._devices.place import Place
-from asynctensor._engine.footprint import NOTHING, Footprint
+from asynctensor._engine.footprint import NOTHING
 from asynctensor._engine.launch import Work, launch
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.streams import CallerStreams
@@ -42,17 +42,18 @@ class Calls:
                     "a child can use only a table on the host whose calls had all ended"
                 )
             self._process = os.getpid()
-        devices = [place for place in (self._place, *(inputs.places if inputs else ())) if not place.is_host]
-        if inputs is not None:
-            inputs.watch(job)
+        places = [self._place]
+        if inputs:
+            places += inputs.places
+        devices = [place for place in places if not place.is_host]
+        events = streams.events() if streams else []
         return launch(
             job,
             work if brief else partial(_on_own_thread, work),
-            reads=Footprint(inputs.regions) if inputs else NOTHING,
+            reads=inputs.take() if inputs else NOTHING,
             queue=self._queue,
-            events=streams.events() if streams else (),
+            events=events,
             places=devices or [self._place],
-            prepare=inputs.resolve if inputs else None,
         )
 
 

@@ -29,7 +29,8 @@ class WholeExport(Job[ExportData]):
         self._reset_keys: list[Keys] = []
 
     async def run(self, table: SparseTable, incremental: bool, pipeline: Pipeline) -> ExportData:
-        reset_keys, snapshot = self._reset_keys, Snapshot(table, incremental)
+        reset_keys = self._reset_keys
+        snapshot = Snapshot(table, incremental)
         data = await snapshot.read(pipeline, 0, snapshot.length)
         table.mark_exported(await snapshot.end_period(pipeline))
         reset_keys.append(snapshot.changed_keys)
@@ -37,13 +38,15 @@ class WholeExport(Job[ExportData]):
 
     def cancel(self) -> bool:
         was_running = super().cancel()
-        table, self._table = self._table, None
+        table = self._table
+        self._table = None
         if table is not None and (was_running or self._reset_keys):
             self._calls.start(Job("MapTensor.export's undoing"), partial(_undo, table, self._reset_keys))
         return was_running
 
     def collect(self) -> ExportData:
-        self._table, self._reset_keys = None, []
+        self._table = None
+        self._reset_keys = []
         return super().collect()
 
 
@@ -57,7 +60,9 @@ class Slices:
     """Gives ``(data, last)`` to ``async for`` or ``for``. Handing over the last slice resets the statuses."""
 
     def __init__(self, table: SparseTable, calls: Calls, incremental: bool, rows: int) -> None:
-        self._table, self._calls, self._rows = table, calls, rows
+        self._table = table
+        self._calls = calls
+        self._rows = rows
         self._reading = threading.Lock()
         # Only this holds the snapshot, so dropping this stops the table from setting rows aside.
         self._opening: Transfer[tuple[Snapshot, int]] | None = calls.start(

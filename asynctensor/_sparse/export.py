@@ -72,16 +72,20 @@ class Snapshot:
         if self._aside_at is None:
             self._aside_at = np.full(len(self._positions), ABSENT, np.intp)
         entries = entries[self._aside_at[entries] == ABSENT]
-        first, end = self._aside_count, self._aside_count + len(entries)
+        first = self._aside_count
+        end = self._aside_count + len(entries)
         self._aside.reserve(end)
         aside = region_of_array(self._aside.array[first:end])
         await gather(pipeline, aside, self._table.rows.block, self._positions[entries])
-        self._aside_at[entries], self._aside_count = np.arange(first, end), end
+        self._aside_at[entries] = np.arange(first, end)
+        self._aside_count = end
 
     async def read(self, pipeline: Pipeline, start: int, stop: int) -> ExportData:
         table = self._table
-        keys, positions = self._keys[start:stop].astype(table.options.key_dtype.numpy), self._positions[start:stop]
-        values, statuses = table.new_values(len(keys)), np.full(len(keys), ERASED, np.int32)
+        keys = self._keys[start:stop].astype(table.options.key_dtype.numpy)
+        positions = self._positions[start:stop]
+        values = table.new_values(len(keys))
+        statuses = np.full(len(keys), ERASED, np.int32)
         live = values[: len(positions)]
         statuses[: len(positions)] = MODIFIED
         values[len(positions) :].view(np.uint8)[...] = 0

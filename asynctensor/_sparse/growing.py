@@ -20,13 +20,16 @@ class GrowingArray:
         self._mapping: mmap.mmap | None = None
 
     def reserve(self, count: int) -> None:
-        held, row_shape, dtype = len(self.array), self.array.shape[1:], self.array.dtype
+        held = len(self.array)
+        row_shape = self.array.shape[1:]
+        dtype = self.array.dtype
         if count <= held:
             return
         count = max(count, held + held // 2)
         row_bytes = math.prod(row_shape) * dtype.itemsize
         if count * row_bytes < HUGE_PAGE:
-            grown, mapping = np.empty((count, *row_shape), dtype), None
+            grown = np.empty((count, *row_shape), dtype)
+            mapping = None
         else:
             nbytes = round_up(count * row_bytes, HUGE_PAGE)
             if self._remap(nbytes):
@@ -34,13 +37,15 @@ class GrowingArray:
             mapping = _map(nbytes)
             grown = _rows_in(mapping, dtype, row_shape)
         grown[:held] = self.array
-        self.array, self._mapping = grown, mapping
+        self.array = grown
+        self._mapping = mapping
 
     def _remap(self, nbytes: int) -> bool:
         """Have the system move the pages. It declines where it has no such call, or while a view of them lives."""
         if self._mapping is None:
             return False
-        row_shape, dtype = self.array.shape[1:], self.array.dtype
+        row_shape = self.array.shape[1:]
+        dtype = self.array.dtype
         del self.array
         with suppress(BufferError, OSError, OverflowError, SystemError):
             self._mapping.resize(nbytes)

@@ -59,7 +59,8 @@ class KeyIndex:
     def _find(self, keys: Keys, stored: Keys, positions: Positions, ends: Positions | None) -> None:
         at = _hashed(keys, self._bits)
         positions[:] = self._slots.take(at, mode="clip")
-        found, unsettled = positions, None
+        found = positions
+        unsettled = None
         for step in count(1):
             if ends is not None:
                 ends[slice(None) if unsettled is None else unsettled] = at
@@ -71,7 +72,8 @@ class KeyIndex:
             if not len(again):
                 return
             unsettled = again if unsettled is None else unsettled.take(again)
-            keys, at = keys.take(again), self._stepped(at.take(again), step)
+            keys = keys.take(again)
+            at = self._stepped(at.take(again), step)
             positions[unsettled] = found = self._slots.take(at, mode="clip").astype(np.intp)
 
     def fill(self, stored: Keys, positions: Positions) -> None:
@@ -101,12 +103,14 @@ class KeyIndex:
         if ends is not None:
             self._slots[ends] = claims = positions.astype(self._slots.dtype)
             (lost,) = (self._slots.take(ends, mode="clip") != claims).nonzero()
-            keys, positions = keys.take(lost), positions.take(lost)
+            keys = keys.take(lost)
+            positions = positions.take(lost)
         for block in _blocks(len(keys)):
             self._add(keys[block], positions[block])
 
     def _add(self, keys: Keys, positions: Positions) -> None:
-        slots, at = self._slots, _hashed(keys, self._bits)
+        slots = self._slots
+        at = _hashed(keys, self._bits)
         claims = positions.astype(slots.dtype)
         for step in count(1):
             # Each claims its slot if that is vacant, and reads back who won. Arithmetic is quicker than a mask.
@@ -116,7 +120,8 @@ class KeyIndex:
             (lost,) = (slots.take(at, mode="clip") != claims).nonzero()
             if not len(lost):
                 return
-            claims, at = claims.take(lost), self._stepped(at.take(lost), step)
+            claims = claims.take(lost)
+            at = self._stepped(at.take(lost), step)
 
     def remove(self, keys: Keys, positions: Positions) -> None:
         """For distinct keys that are present."""
@@ -128,7 +133,8 @@ class KeyIndex:
             (again,) = (~here).nonzero()
             if not len(again):
                 return
-            positions, at = positions.take(again), self._stepped(at.take(again), step)
+            positions = positions.take(again)
+            at = self._stepped(at.take(again), step)
 
     def _stepped(self, at: Positions, step: int) -> Positions:
         at += step
@@ -141,7 +147,9 @@ def distinct(keys: Keys) -> tuple[Positions, Positions]:
     everyone = np.arange(len(keys))
     if not _may_repeat(keys):
         return everyone, everyone
-    last, unsettled, salt = everyone.copy(), everyone, int(_SALT)
+    last = everyone.copy()
+    unsettled = everyone
+    salt = int(_SALT)
     while len(unsettled):
         # Equal keys meet in one slot, where the last write wins. Those that lose to another key try again.
         bits = len(unsettled).bit_length() + 1
@@ -150,7 +158,8 @@ def distinct(keys: Keys) -> tuple[Positions, Positions]:
         slots = np.empty(1 << bits, np.intp)
         slots[at] = unsettled
         last[unsettled] = winners = slots.take(at)
-        unsettled, salt = unsettled[keys.take(winners) != theirs], salt * int(_MIXER) % 2**64
+        unsettled = unsettled[keys.take(winners) != theirs]
+        salt = salt * int(_MIXER) % 2**64
     (chosen,) = (last == everyone).nonzero()
     everyone[chosen] = np.arange(len(chosen))
     return chosen, everyone.take(last)

@@ -17,7 +17,8 @@ _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 def first_rows(options: Options, keys: Keys) -> npt.NDArray[Any]:
     """One flat row for each key."""
-    default, width = options.default_value, math.prod(options.value_shape)
+    default = options.default_value
+    width = math.prod(options.value_shape)
     rows = np.empty((len(keys), width), options.value_dtype.numpy)
     if default not in ("normal", "uniform"):
         number = {"zeros": 0, "ones": 1}.get(default, default)

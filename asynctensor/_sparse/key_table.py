@@ -131,7 +131,8 @@ class KeyTable:
     def index_again(self) -> None:
         """Raises ValueError unless the columns are those of a table."""
         is_used = self.is_used()
-        used, free = np.flatnonzero(is_used), np.flatnonzero(~is_used)
+        used = np.flatnonzero(is_used)
+        free = np.flatnonzero(~is_used)
         depths = self["keys"][free]
         if not np.array_equal(np.sort(depths), np.arange(len(free))):
             raise ValueError(f"its {len(free)} free positions are not numbered from 0")

@@ -98,7 +98,8 @@ class MapTensor:
         self._adopt(SparseTable(options, usable_place(place)))
 
     def _adopt(self, table: SparseTable) -> None:
-        self._table, self._options = table, table.options
+        self._table = table
+        self._options = table.options
         self._calls = Calls(table.rows.place)
         self._history = stored.History(table)
 
@@ -190,16 +191,18 @@ class MapTensor:
         Example:
             >>> rows = table.get(np.array([3, 5])).result()
         """
-        options, streams = self._options, CallerStreams()
+        options = self._options
+        streams = CallerStreams()
         inputs = capture_batch(options, streams, keys)
         target = self.place if place is None else usable_place(place)
         results = Results(target, framework, streams)
         kind = results.choose(target, options.value_dtype, inputs.frameworks[KEYS], "the rows")
-        shape, insert = inputs.regions[KEYS].shape + options.value_shape, bool(insert_default_value)
+        shape = inputs.regions[KEYS].shape + options.value_shape
+        insert = bool(insert_default_value)
 
         async def work(pipeline: Pipeline) -> Any:
             wanted = await fetch_keys(pipeline, inputs)
-            pipeline.job.release()
+            await inputs.sources.all_read(pipeline)
             rows = results.allocate_all([kind], [target], [shape], [options.value_dtype], {})
             pipeline.events += results.events()
             await self._table.get(pipeline, wanted, as_block(rows[0], len(wanted)), insert=insert)
@@ -250,7 +253,9 @@ class MapTensor:
         inputs = capture_batch(self._options, streams, keys)
 
         async def work(pipeline: Pipeline) -> None:
-            await self._table.erase(pipeline, (await fetch_keys(pipeline, inputs)))
+            erased = await fetch_keys(pipeline, inputs)
+            await inputs.sources.all_read(pipeline)
+            await self._table.erase(pipeline, erased)
 
         return self._start_batch("erase", work, inputs, streams)
 
@@ -368,7 +373,9 @@ class MapTensor:
 
     def statuses(self) -> Transfer[npt.NDArray[np.int32]]:
         """Return a transfer that gives 0 for each key that is unchanged since the last export, and 1 for the others."""
-        table, modified, unchanged = self._table, np.int32(MODIFIED), np.int32(UNCHANGED)
+        table = self._table
+        modified = np.int32(MODIFIED)
+        unchanged = np.int32(UNCHANGED)
         return self._compute("statuses", lambda: np.where(table.is_modified()[table.live.used()], modified, unchanged))
 
     def _start(self, name: str, work: Work[T]) -> Transfer[T]:

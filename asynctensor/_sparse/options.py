@@ -42,7 +42,8 @@ def checked_options(
     refresh_on_read: bool,
     seed: int,
 ) -> Options:
-    keys, values = as_dtype(key_dtype), as_dtype(value_dtype)
+    keys = as_dtype(key_dtype)
+    values = as_dtype(value_dtype)
     if keys.name not in ("int32", "int64"):
         raise ValueError(f"key_dtype is {keys.name}; it must be int32 or int64")
     if values.kind == "V":

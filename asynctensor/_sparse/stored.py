@@ -61,7 +61,8 @@ class History:
         return f"{self._name}:{os.getpid()}"  # a forked copy goes its own way
 
     async def state(self, pipeline: Pipeline, previous: Mapping[str, Any]) -> dict[str, Any]:
-        table, tables = self._table, _key_tables(self._table)
+        table = self._table
+        tables = _key_tables(self._table)
         changes = self._changes_after(previous)
         if changes is None:
             state = {"parts": 1, "delta_rows": 0}
@@ -219,9 +220,10 @@ def _check_whole(table: SparseTable) -> None:
     for name, keys in _key_tables(table).items():
         keys.index_again()
         used = keys.used()
-        for column in keys.dtypes if len(used) else ():
-            values, (low, high) = keys[column][used], bounds[column]
-            if values.min() < low or values.max() > high:
+        for column in keys.dtypes:
+            values = keys[column][used]
+            low, high = bounds[column]
+            if len(values) and (values.min() < low or values.max() > high):
                 raise ValueError(f"its {name} {column} run from {values.min()} to {values.max()}, not {low} to {high}")
         if keys is not table.live and (both := np.count_nonzero(table.live.find(keys["keys"][used]) != ABSENT)):
             raise ValueError(f"{both} of its keys are both live and {name}")

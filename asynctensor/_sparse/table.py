@@ -92,14 +92,17 @@ class SparseTable:
             chosen = distinct(keys)[0]
         block = await picked(pipeline, values, len(keys), chosen)
         if chosen is not None and len(chosen) < len(keys):
-            keys, positions, ends = keys.take(chosen), positions.take(chosen), _some(ends, chosen)
+            keys = keys.take(chosen)
+            positions = positions.take(chosen)
+            ends = _some(ends, chosen)
         await self._write(pipeline, keys, positions, ends, block, self.period, self.clock + 1)
         self.clock += 1
 
     async def update(self, pipeline: Pipeline, keys: Keys, values: Region, statuses: npt.NDArray[Any]) -> None:
         chosen = distinct(keys)[0]
         is_erased = statuses.take(chosen) == ERASED
-        gone, chosen = keys.take(chosen[is_erased]), chosen[~is_erased]
+        gone = keys.take(chosen[is_erased])
+        chosen = chosen[~is_erased]
         block = await picked(pipeline, values, len(keys), chosen)
         keys = keys.take(chosen)
         await self._write(pipeline, keys, *self.live.search(keys), block, _IMPORTED, self.clock)
@@ -136,12 +139,14 @@ class SparseTable:
                 self.live.change(old, periods=self.period)
                 raise
             self.live.change(old, **self._columns(period, stamp))
-            keys, ends = keys.take(new), _some(ends, new)
+            keys = keys.take(new)
+            ends = _some(ends, new)
         self._admit(keys, ends, period, stamp)
 
     async def _write_new(self, pipeline: Pipeline, block: Region) -> None:
         """Fill the rows that the next keys to be admitted will have."""
-        count, end = block.shape[0], self.live.extent
+        count = block.shape[0]
+        end = self.live.extent
         if self.live.count == end:
             await copy(pipeline, part_of(self.rows.block, end, end + count), block)
         else:

@@ -4,15 +4,19 @@ The `async` methods are our own coroutines (see `_runtime/tasks.py`), not an eve
 threads. The other methods may block, and are called on `pool`.
 """
 
+import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from asynctensor._errors import FormatError
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.settings import PAGE
 from asynctensor._runtime.threads import ThreadPool, filesystem
+
+# `Job.patience` with an object store or another process's lock, neither of which waits for a step. Arbitrary.
+SERVER_PATIENCE = 10.0
 
 
 class Halted(Exception):
@@ -28,6 +32,7 @@ class Endpoint:
     route = "file"  # its name in `statistics().routes`
     pool: ThreadPool = filesystem
     waits_on_peer = False  # then it gets private buffers, never the staging pool's
+    patience = math.inf  # see `Job.patience`
     keeps_buffers = False  # it may touch a buffer after its call has ended, so it never gets the caller's memory
     direct = False  # it goes around the page cache, if address and offset agree modulo a page
     piece_bytes: int | None = None  # how much to move per call, where the usual chunk does not suit
@@ -90,6 +95,13 @@ class Sink(Endpoint, ABC):
         """Leave nothing behind, unless already published. It does not raise."""
 
 
+class FileState(NamedTuple):
+    """What a listing tells of a file."""
+
+    size: int
+    version: object  # it differs once the file has been changed or replaced
+
+
 class Location(ABC):
     """The name of a file or folder in a store. Making one does no I/O."""
 
@@ -98,6 +110,11 @@ class Location(ABC):
     basename: str
     is_local = False  # on this machine's filesystem, where an open file takes a descriptor
     pool: ThreadPool = filesystem
+
+    @property
+    def patience(self) -> float:
+        """`Job.patience` for whatever uses it."""
+        return math.inf if self.is_local else SERVER_PATIENCE
 
     @abstractmethod
     def child(self, relative: str) -> Self: ...
@@ -126,6 +143,10 @@ class Location(ABC):
 
     def check_writable(self) -> None:  # noqa: B027
         """Raise if the name alone shows that nothing can be written there."""
+
+    def list_states(self) -> dict[str, FileState | None]:
+        """`list`, with the state of each file where the store tells it."""
+        return dict.fromkeys(self.list())
 
     def read_bytes(self, limit: int) -> bytes:
         source = self.open()
@@ -156,7 +177,7 @@ class Location(ABC):
         self.write_bytes(data, durable=durable)
         return True
 
-    # Object stores have no folders, links or locks.
+    # Object stores have no folders or links.
 
     def make_folder(self, *, durable: bool) -> bool:
         """Make the folder and its parents. True if it was not there."""
@@ -171,11 +192,3 @@ class Location(ABC):
     def link_to(self, existing: Self) -> bool:
         """Make this another name for the file `existing`. False if the store cannot."""
         return False
-
-    def lock(self, *, temporary: bool = False) -> tuple[Callable[[], None], Callable[[], None]]:
-        """Take this lock file, or raise BlockingIOError. Gives functions that take it again, and that let it go.
-
-        A process loses the lock, unawares, when it closes any descriptor of the file. A `temporary` file is removed
-        when it is let go.
-        """
-        return lambda: None, lambda: None

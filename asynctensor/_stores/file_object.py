@@ -2,6 +2,7 @@
 
 import errno
 import io
+import math
 import os
 import select
 import sys
@@ -45,6 +46,12 @@ def is_seekable(file: Any) -> bool:
     with suppress(AttributeError, OSError):
         return bool(file.seekable())
     return False
+
+
+def patience_with(file: object) -> float:
+    """`Job.patience`. A pipe waits for a peer, and a user's class may wait for anything."""
+    is_standard = type(file).__module__.partition(".")[0] in sys.stdlib_module_names
+    return math.inf if is_standard and is_seekable(file) else 0.0
 
 
 def read_fully(file: Any, view: memoryview) -> int:
@@ -200,6 +207,7 @@ class FileSink(SequentialSink):
     def __init__(self, file: Any, name: str, *, durable: bool, owned: bool = False) -> None:
         super().__init__(name)
         self._file, self._durable, self._owned = file, durable, owned
+        self.patience = patience_with(file)
         self.can_patch = not owned and _can_rewrite(file)
         self._start = file.tell() if self.can_patch else 0
         _serve_on_threads(self.sequencer, self._serve)

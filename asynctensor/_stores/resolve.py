@@ -62,6 +62,21 @@ def locate(target: object, storage_options: Mapping[str, Any] | None = None) -> 
     return None if text is None else LocalPath(text)
 
 
+def locate_root(root: object, storage_options: Mapping[str, Any] | None = None) -> Location:
+    """Locate a folder that must be listed and written, as the root of checkpoints or of published weights is."""
+    location = locate(root, storage_options)
+    if location is None:
+        raise TypeError(f"root must be the path or URL of a folder, not a {type(root).__name__}")
+    try:
+        location.check_writable()
+    except ValueError:  # or it would seem empty, which a program takes as leave to start afresh
+        raise ValueError(
+            f"{location.name} is on a web server, where a root can be neither listed nor written; "
+            "give a folder, or an s3://, gs:// or az:// URL"
+        ) from None
+    return location
+
+
 def _locate_in_store(url: str, storage_options: Mapping[str, Any] | None) -> Location:
     scheme = url.partition("://")[0].lower()
     for schemes, module in STORES:

@@ -70,6 +70,7 @@ class Sequencer:
 class _Sequential:
     route = "stream"
     waits_on_peer = True
+    patience = 0.0
     piece_bytes: int | None = 2 * MIB
     window: int | None = 3  # one piece with the peer, one with the device, and one ready
 

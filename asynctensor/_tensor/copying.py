@@ -13,6 +13,8 @@ from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.plans.copy import copy_inline, copy_overlapping, may_copy_inline
 from asynctensor._engine.region import Region, boxes
 from asynctensor._engine.regions import Regions
+from asynctensor._engine.sources.arrays import Arrays
+from asynctensor._engine.sources.choice import take_sources
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import MIB
@@ -34,19 +36,23 @@ def run_copy(
 ) -> Transfer[None]:
     """Later transfers of any of `claimed`, which holds `dst`, wait for this one."""
     job.total_bytes = src.nbytes
-    if may_copy_inline(srcs := Regions.of([src]), dsts := Regions.of([dst])):
+    places = (dst.place, src.place)
+    streams = CallerStreams(*places)
+    srcs, dsts = Regions.of([src]), Regions.of([dst])
+    if not streams.holds_the_host and may_copy_inline(srcs, dsts):
         copy_inline(dsts, srcs)
         succeeded()
         job.end()
         return Transfer(job)
+    events = streams.events()
+    sources = take_sources(Arrays(srcs, streams), stay_on_device=not dst.place.is_host)
 
     async def work(pipeline: Pipeline) -> None:
-        await copy_overlapping(pipeline, Regions.of([await resolved(dst)]), Regions.of([await resolved(src)]))
+        await copy_overlapping(pipeline, Regions.of([await resolved(dst)]), sources.regions, sources)
+        await sources.all_read(pipeline)
         succeeded()
 
-    places = (dst.place, src.place)
-    events = CallerStreams(*places).events()
-    return launch(job, work, reads=Footprint(srcs), writes=Footprint.of(claimed), events=events, places=places)
+    return launch(job, work, reads=sources, writes=Footprint.of(claimed), events=events, places=places)
 
 
 async def resolved(region: Region) -> Region:

@@ -3,7 +3,7 @@
 import errno
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from asynctensor._engine.checksums import Digests
@@ -51,12 +51,10 @@ class OffloadFile:
         self._digests = b""
         self._remove: Callable[[], object] | None = None
 
-    async def write(self, pipeline: Pipeline, memory: Region) -> None:
-        """All or nothing."""
+    async def write(self, pipeline: Pipeline, memory: Region, check: Callable[[], Awaitable[None]]) -> None:
+        """All or nothing. `check` runs when the memory has been read."""
         contents = FileContents(Regions.of([memory]), [UINT8], self._header, checksum=True)
-        sink = await write_unpublished(
-            pipeline, contents, filesystem, self._create, Countdown(memory.nbytes, lambda: None)
-        )
+        sink = await write_unpublished(pipeline, contents, filesystem, self._create, Countdown(memory.nbytes, check))
         self._digests = contents.digests
         await call(filesystem, publish, sink)
 

@@ -26,6 +26,10 @@ from asynctensor._engine.footprint import Footprint
 from asynctensor._engine.launch import launch, reading, writing
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.region import CONJ, NEG, SWAPPED, Loan, Region
+from asynctensor._engine.regions import Regions
+from asynctensor._engine.sources.arrays import Arrays
+from asynctensor._engine.sources.base import Sources
+from asynctensor._engine.sources.choice import take_sources
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._errors import AsyncTensorError, TransferCancelled
 from asynctensor._runtime.job import Job, blocks_until
@@ -43,6 +47,8 @@ State = Literal["present", "uninitialized", "offloaded", "reset"]
 _FLAG_NAMES = {SWAPPED: "is big-endian", CONJ: "is lazily conjugated", NEG: "is lazily negated"}
 
 # Who last offloaded to each path, so that one tensor does not overwrite the only copy of another.
+_UNTIL_OFFLOADED = "wait for the offload before changing the array whose memory the tensor shares"
+
 _by_path: weakref.WeakValueDictionary[str, Storage] = weakref.WeakValueDictionary()
 _by_path_lock = threading.Lock()
 
@@ -228,12 +234,16 @@ class Storage:
             with Job[None](f"the offload to {file.path}", total_bytes=self._nbytes) as job:
                 job.on_end(partial(self._end_departure, job))
                 self._departure, _by_path[file.key] = (job, file), self
+                streams = CallerStreams(self._place)
+                events = streams.events()
+                sources = take_sources(Arrays(Regions.of([memory]), streams), _UNTIL_OFFLOADED, stay_on_device=False)
                 return launch(
                     job,
-                    partial(self._write_out, file, memory),
+                    partial(self._write_out, file, sources),
+                    reads=sources,
                     writes=Footprint.of(memory),  # so it waits for earlier readers too, who would keep the memory
                     path=writing(file.location),
-                    events=CallerStreams(self._place).events(),
+                    events=events,
                     places=[self._place],
                     outlives_main=not file.is_temporary,
                 )
@@ -247,9 +257,9 @@ class Storage:
         if other is not None and other is not self and other._relies_on(file.key):
             raise ValueError(f"{file.path} holds the only copy of another offloaded tensor; choose another path")
 
-    async def _write_out(self, file: OffloadFile, memory: Region, pipeline: Pipeline) -> None:
+    async def _write_out(self, file: OffloadFile, sources: Sources, pipeline: Pipeline) -> None:
         try:
-            await file.write(pipeline, (await resolved(memory)))
+            await file.write(pipeline, sources.regions[0], partial(sources.verify, pipeline))
             with self._lock:
                 if self._departure is not None and self._departure[0] is pipeline.job:
                     self._file, self._departure = file, None

@@ -26,7 +26,9 @@ def may_be_composite(cls: type) -> bool:
 
 
 def composite_tag(value: object) -> str | None:
-    jax, torch, cls = sys.modules.get("jax"), sys.modules.get("torch"), type(value)
+    jax = sys.modules.get("jax")
+    torch = sys.modules.get("torch")
+    cls = type(value)
     if jax is not None and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return KEY if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else None
     is_wrapper = (
@@ -60,7 +62,8 @@ def key_parts(key: Array) -> dict[str, Any]:
 
 def key_from(parts: Mapping[str, Any]) -> Array:
     """In another framework, a key is its data."""
-    data, jax = parts["key_data"], sys.modules.get("jax")
+    data = parts["key_data"]
+    jax = sys.modules.get("jax")
     if jax is None or not isinstance(data, jax.Array):
         return data
     return jax.random.wrap_key_data(data, impl=parts["impl"])
@@ -89,14 +92,16 @@ def subclass_like(original: Array, parts: Mapping[str, Any]) -> Any:
 
 def subclass_from(parts: Mapping[str, Any]) -> Any:
     """With no template, only the classes that `torch.load(weights_only=True)` trusts are made. Others stay dicts."""
-    about, inner = parts[ABOUT], {name: part for name, part in parts.items() if name != ABOUT}
+    about = parts[ABOUT]
+    inner = {name: part for name, part in parts.items() if name != ABOUT}
     if not _are_tensors(inner):
         return dict(parts)
     torch = sys.modules["torch"]
     allowed = [each[0] if isinstance(each, tuple) else each for each in torch.serialization.get_safe_globals()]
     trusted: dict[str, Any] = {name_of(each): each for each in allowed if isinstance(each, type)}
     try:
-        cls, context = trusted[about["class"]], _with_classes(about["context"], trusted)
+        cls = trusted[about["class"]]
+        context = _with_classes(about["context"], trusted)
     except KeyError:
         return dict(parts)
     try:

@@ -103,7 +103,8 @@ def _skeleton(node: object, name: str | None, depth: int, unused: dict[str, int]
         branch.metadata = tag = body[2]
         if tag in TAGS:
             build = partial(build_tagged, tag, what=f"the stored {name!r:.80}" if name else "the stored tree")
-            branch.kind, branch.rebuild = "tagged", partial(build_from_parts, tag, build)
+            branch.kind = "tagged"
+            branch.rebuild = partial(build_from_parts, tag, build)
     elif kind == "ordered" and len(body) > 2:
         branch.metadata = _skeleton(body[2], name, depth + 1, {})
     return branch

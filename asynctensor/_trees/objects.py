@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
+from asynctensor._trees.walk import PLAIN_TYPES, Branch, Slot
+from asynctensor._types import Skeleton
+
 KEPT = object()
 
 
@@ -23,3 +26,15 @@ class StoredObject(Protocol):
 
 # By `_stored_type`: a blocking function of (state, place) that makes the object again.
 revivers: dict[str, Callable[[dict[str, Any], Any], Any]] = {}
+
+
+def is_object(node: Skeleton) -> bool:
+    """Whether a node of a file's tree is the state of a stored object."""
+    return type(node) is Branch and node.kind == "object"
+
+
+def has_arrays(node: Skeleton) -> bool:
+    """Whether a node is, or holds, an array or a stored object."""
+    if type(node) is Branch:
+        return any(map(has_arrays, node.children))
+    return type(node) is Slot or (not isinstance(node, PLAIN_TYPES) and isinstance(node, StoredObject))

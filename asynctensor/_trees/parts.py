@@ -5,18 +5,21 @@ from typing import Any
 
 from asynctensor._trees.composites import ABOUT, KEY, SUBCLASS
 from asynctensor._trees.describe import describe_tree
-from asynctensor._trees.walk import Branch, Slot, nodes
+from asynctensor._trees.walk import Branch, nodes, slots_in
 from asynctensor._types import Skeleton
-from asynctensor.layout._dtypes import DType
 
 
-def _composites(node: Skeleton) -> Iterator[Branch]:
-    """Inner ones first."""
+def is_composite(node: Skeleton) -> bool:
+    return type(node) is Branch and node.kind == "tagged" and node.metadata in (KEY, SUBCLASS)
+
+
+def branches(node: Skeleton) -> Iterator[Branch]:
+    """All that it holds, inner ones first, and itself. A container of arrays alone costs no Python code for each."""
     if type(node) is Branch:
-        for child in node.children if Branch in map(type, node.children) else ():
-            yield from _composites(child)
-        if node.kind == "tagged" and node.metadata in (KEY, SUBCLASS):
-            yield node
+        if Branch in map(type, node.children):
+            for child in node.children:
+                yield from branches(child)
+        yield node
 
 
 def has_tags(node: Skeleton) -> bool:
@@ -28,17 +31,10 @@ def has_tags(node: Skeleton) -> bool:
 def composite_of_slots(skeleton: Skeleton) -> dict[int, list[Branch]]:
     """For each slot that is a part, the composites that it lies in, innermost first."""
     found: dict[int, list[Branch]] = {}
-    for composite in _composites(skeleton):
-        for _, node in nodes(composite):
-            if type(node) is Slot:
-                found.setdefault(node, []).append(composite)
+    for composite in filter(is_composite, branches(skeleton)):
+        for slot in slots_in(composite):
+            found.setdefault(slot, []).append(composite)
     return found
-
-
-def sparing_parts(skeleton: Skeleton, rows: Iterable[int], before: Sequence[DType], cast: list[DType]) -> list[DType]:
-    """`cast`, except for parts: a quantized tensor whose codes or scales were cast would be another one."""
-    parts = composite_of_slots(skeleton) if cast != before else None
-    return [old if row in parts else new for row, old, new in zip(rows, before, cast, strict=True)] if parts else cast
 
 
 def differences(pairs: Iterable[tuple[str, Sequence[Branch], Sequence[Branch]]], role: str) -> list[str]:
@@ -47,7 +43,8 @@ def differences(pairs: Iterable[tuple[str, Sequence[Branch], Sequence[Branch]]],
     for name, sources, targets in pairs:
         for depth, (source, target) in enumerate(zip(sources, targets, strict=False), 1):
             if id(target) not in problems:
-                given, wanted = _meaning(source), _meaning(target)
+                given = _meaning(source)
+                wanted = _meaning(target)
                 whole = name.rsplit(".", depth)[0] if name.count(".") >= depth else ""
                 problems[id(target)] = [
                     f"{repr(whole) if whole else 'the array'} has {key} {given.get(key)!r:.200}, "

@@ -1,4 +1,9 @@
-"""Take a tree apart into a skeleton and its arrays, and put it together again."""
+"""Take a tree apart into a skeleton and its arrays, and put it together again.
+
+A skeleton has a `Branch` for each container, a `Slot` with its number for each array, and plain values as they are. It
+is what a file describes, and what every verb builds its result from. A branch that must become one of the caller's own
+types, or a value such as a path, has a `rebuild` function for that.
+"""
 
 import copy
 import dataclasses
@@ -18,6 +23,8 @@ from asynctensor._types import Skeleton, Tree
 MAX_DEPTH = 100
 PLAIN_TYPES = (type(None), bool, int, float, str, bytes, np.generic)
 ABSENT = object()
+MAPPING_KINDS = ("dict", "ordered", "counter")
+SEQUENCE_KINDS = ("list", "tuple")
 
 
 class Opens(enum.IntEnum):
@@ -96,15 +103,19 @@ def unflatten(skeleton: Skeleton, leaves: Sequence[Any] | Mapping[int, Any]) -> 
 
 def child_name(parent: str | None, key: object) -> str:
     """A leaf's name is its path joined with dots. The root has no name."""
-    text = key if type(key) is str else _spelled(key)
+    text = key if type(key) is str else spelled(key)
     return text if parent is None else f"{parent}.{text}"
 
 
-def _spelled(key: object) -> str:
+def spelled(key: object) -> str:
     """A subclass of str or int, such as an enum, is spelled as the plain value that a file keeps of it."""
     if type(key) is int or isinstance(key, bool | np.generic):
         return str(key)
-    return str.__str__(key) if isinstance(key, str) else int.__repr__(key) if isinstance(key, int) else str(key)
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int):
+        return int.__repr__(key)
+    return str(key)
 
 
 def nodes(skeleton: Skeleton, name: str | None = None) -> Iterator[tuple[str, Any]]:
@@ -113,6 +124,23 @@ def nodes(skeleton: Skeleton, name: str | None = None) -> Iterator[tuple[str, An
     if type(skeleton) is Branch:
         for key, child in zip(skeleton.keys, skeleton.children, strict=True):
             yield from nodes(child, child_name(name, key))
+
+
+def substituted(skeleton: Skeleton, replacements: Mapping[int, Skeleton]) -> Skeleton:
+    """A copy in which the branches with these ids are replaced. Several reads may share the original."""
+    if type(skeleton) is not Branch or not replacements:
+        return skeleton
+    if id(skeleton) in replacements:
+        return replacements[id(skeleton)]
+    return dataclasses.replace(skeleton, children=[substituted(child, replacements) for child in skeleton.children])
+
+
+def slots_in(skeleton: Skeleton) -> Iterator[int]:
+    if type(skeleton) is Slot:
+        yield skeleton
+    elif type(skeleton) is Branch:
+        for child in skeleton.children:
+            yield from slots_in(child)
 
 
 def is_flat(skeleton: Skeleton) -> bool:
@@ -146,7 +174,7 @@ def _capture(node: Tree, name: str | None, depth: int, walk: _Walk) -> Skeleton:
         )
     types = set(map(type, branch.children))
     if array_types >= types and not any(map(may_be_composite, types)):  # as in a state dict, which may hold 100,000
-        keys = list(map(str if {str, int}.issuperset(map(type, branch.keys)) else _spelled, branch.keys))
+        keys = list(map(str if {str, int}.issuperset(map(type, branch.keys)) else spelled, branch.keys))
         names += keys if name is None else map(f"{name}.".__add__, keys)
         leaves += branch.children
         branch.children = list(map(Slot, range(len(leaves) - len(keys), len(leaves))))
@@ -170,15 +198,18 @@ def _open(node: Tree, keep_types: bool, opens: Opens) -> Branch | None:
     if isinstance(node, list | tuple):
         branch = Branch("list" if isinstance(node, list) else "tuple", range(len(node)), list(node))
         if keep_types and hasattr(cls, "_make"):
-            branch.rebuild, branch.type_name = lambda _, values: cls._make(values), cls.__name__
+            branch.rebuild = lambda _, values: cls._make(values)
+            branch.type_name = cls.__name__
         elif keep_types and cls not in (list, tuple):
             branch.rebuild = lambda _, values: cls(values)
         return branch
     if isinstance(node, Mapping):
-        kind = "ordered" if isinstance(node, OrderedDict) else "counter" if isinstance(node, Counter) else "dict"
-        branch = Branch(kind, list(node.keys()), list(node.values()))
-        if kind == "ordered":
+        branch = Branch("dict", list(node.keys()), list(node.values()))
+        if isinstance(node, OrderedDict):
+            branch.kind = "ordered"
             branch.metadata = getattr(node, "_metadata", None)
+        elif isinstance(node, Counter):
+            branch.kind = "counter"
         if keep_types and cls not in (dict, OrderedDict, Counter):
             branch.rebuild = _mapping_builder(node, branch.children)
         return branch

@@ -14,8 +14,7 @@ from accelerate import Accelerator
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import gather_object
 
-from asynctensor._errors import MismatchError
-from asynctensor._interop.destinations import listed
+from asynctensor._interop.matching import Match, Rules, Side
 from asynctensor._types import Tree
 
 __all__ = ["load_state", "state_of"]
@@ -60,7 +59,7 @@ def load_state(accelerator: Accelerator, tree: Tree) -> None:
 
     Args:
         accelerator: The accelerator, after the same calls of ``prepare`` and ``register_for_checkpointing``.
-        tree: The state, as ``Checkpointer.restore`` or ``load(..., framework="saved")`` gives it.
+        tree: The state, as ``Checkpointer.restore`` or ``load`` gives it.
 
     Raises:
         MismatchError: The state has other numbers of objects, or other weights. Nothing has been changed.
@@ -75,7 +74,7 @@ def load_state(accelerator: Accelerator, tree: Tree) -> None:
     if not (isinstance(tree, Mapping) and tree.keys() >= {*stateful, "step", "processes"}):
         raise TypeError("tree is not what state_of gave; of the pair that restore gives, pass the second")
     if not isinstance(tree["processes"][0]["random"]["torch"], torch.Tensor):
-        raise TypeError("the tensors of tree are not PyTorch's; load it with framework='saved'")
+        raise TypeError("the tensors of tree are not PyTorch's; load it without framework=")
     _check_fits(stateful, tree, len(accelerator._dataloaders))
     for kind, objects in stateful.items():
         for each, state in zip(objects, tree[kind], strict=True):
@@ -112,27 +111,33 @@ def _stateful(accelerator: Accelerator) -> dict[str, list[Any]]:
 def _check_fits(stateful: Mapping[str, list[Any]], tree: Tree, loaders: int) -> None:
     counts = {kind: (len(tree[kind]), len(objects)) for kind, objects in stateful.items()}
     counts["dataloaders"] = (len(tree["processes"][0]["dataloaders"]), loaders)
-    problems = [f"{kind}: {saved} saved, but {now} here" for kind, (saved, now) in counts.items() if saved != now]
-    missing, unexpected = [], []
-    for index, (model, saved) in enumerate(zip(stateful["models"], tree["models"], strict=False)):
-        own, prefix = model.state_dict(), f"models.{index}."
-        missing += [prefix + name for name in own if name not in saved]
-        unexpected += [prefix + name for name in saved if name not in own]
-        problems += [
-            f"{prefix + name!r} has shape {tuple(saved[name].shape)}, but {tuple(tensor.shape)} here"
-            for name, tensor in own.items()
-            if torch.is_tensor(tensor) and torch.is_tensor(saved.get(name))
-            if not torch.nn.parameter.is_lazy(tensor) and saved[name].shape != tensor.shape
-        ]
-    for index, (optimizer, saved) in enumerate(zip(stateful["optimizers"], tree["optimizers"], strict=False)):
-        before, now = (
-            [len(each["params"]) for each in groups] for groups in (saved["param_groups"], optimizer.param_groups)
-        )
-        problems += [f"optimizers.{index} has groups of {before} parameters, but {now} here"] * (before != now)
-    problems += [f"no source for {listed(list(map(repr, missing)))}"] * bool(missing)
-    problems += [f"no place for {listed(list(map(repr, unexpected)))}"] * bool(unexpected)
-    if problems:
-        raise MismatchError("\n  ".join(["the state does not fit the accelerator:", *problems]), missing, unexpected)
+    saved_side, own_side = _weights(stateful["models"], tree["models"])
+    match = Match(saved_side, own_side, Rules(role="the accelerator"))
+    for kind, (saved, now) in counts.items():
+        if saved != now:
+            match.problems.append(f"{kind}: {saved} saved, but {now} here")
+    for index, (optimizer, state) in enumerate(zip(stateful["optimizers"], tree["optimizers"], strict=False)):
+        before = [len(group["params"]) for group in state["param_groups"]]
+        present = [len(group["params"]) for group in optimizer.param_groups]
+        if before != present:
+            match.problems.append(f"optimizers.{index} has groups of {before} parameters, but {present} here")
+    match.raise_unless_fits("the state")
+
+
+def _weights(models: list[Any], states: list[Mapping[str, Any]]) -> tuple[Side, Side]:
+    """The saved and the present entries of all models. A lazy parameter or an extra state takes any shape."""
+    saved_shapes: dict[str, tuple[int, ...]] = {}
+    own_shapes: dict[str, tuple[int, ...]] = {}
+    for index, (model, state) in enumerate(zip(models, states, strict=False)):
+        for key, value in state.items():
+            saved_shapes[f"models.{index}.{key}"] = tuple(value.shape) if torch.is_tensor(value) else ()
+        for key, value in model.state_dict().items():
+            name = f"models.{index}.{key}"
+            if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value):
+                own_shapes[name] = tuple(value.shape)
+            else:
+                own_shapes[name] = saved_shapes.get(name, ())
+    return Side(list(saved_shapes), list(saved_shapes.values())), Side(list(own_shapes), list(own_shapes.values()))
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from asynctensor._errors import FormatError, MismatchError
+from asynctensor._io.read.options import ReadOptions
 from asynctensor._io.streams import Message, OverMaxBytes, message_payload, start_sending
 from asynctensor._stores.stream.pump import StreamSink
 from asynctensor._types import DTypeLike, PlaceLike, Tree
@@ -54,8 +55,10 @@ class TensorResponse(Response):
         dtype: DTypeLike = None,
         checksum: bool = False,
     ) -> None:
-        self._payload, self._checksum = message_payload(tree, dtype), checksum
-        self.status_code, self.background = status_code, background
+        self._payload = message_payload(tree, dtype)
+        self._checksum = checksum
+        self.status_code = status_code
+        self.background = background
         self.media_type = media_type or self.media_type
         self.init_headers(headers)
 
@@ -87,8 +90,10 @@ class _ResponseBody:
     """A byte stream. The status leaves with the first bytes, so a failure before them can still be a 500."""
 
     def __init__(self, response: Response, send: Send, *, headers_only: bool) -> None:
-        self._status, self._headers = response.status_code, response.raw_headers
-        self._send, self._headers_only = send, headers_only
+        self._status = response.status_code
+        self._headers = response.raw_headers
+        self._send = send
+        self._headers_only = headers_only
         self._sent = 0
         self.sink = StreamSink(self)
 
@@ -124,6 +129,8 @@ async def read_tensors(
     *,
     framework: str | None = None,
     out: Tree = None,
+    like: Tree = None,
+    dtype: DTypeLike = None,
     cast: bool = False,
 ) -> Tree:
     """Read a request's body, which is a safetensors file, onto a place as it arrives.
@@ -134,21 +141,26 @@ async def read_tensors(
         max_bytes: The largest body to accept, as in ``receive``.
         framework: The kind of array to give, as in ``receive``.
         out: Existing arrays to fill, as in ``receive``.
-        cast: Whether to cast to the dtypes of ``out``.
+        like: A template, as in ``receive``.
+        dtype: A floating-point dtype to cast the floating-point arrays to.
+        cast: Whether to cast to the dtypes of ``out`` or ``like``.
 
     Returns:
         The array or tree that the client sent.
 
     Raises:
         HTTPException: With status 413 for a body over ``max_bytes``, and 400 for one that is malformed, is cut short or
-            does not fit ``out``. The application turns it into a response.
+            does not fit ``out`` or ``like``. The application turns it into a response.
 
     Example:
         >>> async def echo(request):
         ...     return TensorResponse(await read_tensors(request, max_bytes=1 << 20))
     """
+    options = ReadOptions(
+        place, framework, out=out, like=like, dtype=dtype, cast=cast, offered=("cast",), from_peer=True
+    )
     async with aclosing(request.stream()) as body:
-        message = Message(body, place, framework=framework, out=out, cast=cast, max_bytes=max_bytes)
+        message = Message(body, options, max_bytes)
         message.source.name = "the request's body"
         try:
             if (length := request.headers.get("content-length", "")).isdecimal():

@@ -104,6 +104,16 @@ def is_row_major(shape: Sequence[int], strides: Sequence[int], step: int = 1) ->
     return True
 
 
+def dense_dim_order(shape: Sequence[int], strides: Sequence[int], step: int = 1) -> tuple[int, ...] | None:
+    """The dims, outermost first, if the elements lie without gaps in an order other than C order."""
+    if is_row_major(shape, strides, step):
+        return None
+    order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+    if is_row_major([shape[dim] for dim in order], [strides[dim] for dim in order], step):
+        return order
+    return None
+
+
 def is_contiguous(shape: Sequence[int] | Strided, strides: Sequence[int] | None = None) -> bool:
     """Return whether the elements lie in row-major order without gaps.
 

@@ -6,7 +6,9 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_native.h>
+#include <ATen/ops/cat.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <condition_variable>
@@ -31,12 +33,17 @@ struct Queue {
   std::condition_variable filled;
   std::deque<std::packaged_task<void()>> tasks;
   std::once_flag started;
+  std::atomic<int> unfinished = 0;
 
   Event push(std::function<void()> work = [] {}) {
     std::call_once(started, [this] { std::thread([this] { for (;;) pop()(); }).detach(); });
     std::lock_guard lock(mutex);
     filled.notify_one();
-    return tasks.emplace_back(std::move(work)).get_future();
+    ++unfinished;
+    return tasks.emplace_back([this, work = std::move(work)] {
+      auto counted = c10::make_scope_exit([this] { --unfinished; });
+      work();
+    }).get_future();
   }
   std::packaged_task<void()> pop() {
     std::unique_lock lock(mutex);
@@ -79,6 +86,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeEvent(void* event) const override { static_cast<Event*>(event)->wait(); }
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  bool queryStream(const Stream& stream) const override { return !queue_of(stream).unfinished; }
   void synchronizeStream(const Stream& stream) const override { queue_of(stream).push().wait(); }
 };
 
@@ -194,6 +202,17 @@ Tensor flip(const Tensor& src, at::IntArrayRef dims) {
   return out;
 }
 
+Tensor cat(const at::ITensorListRef& parts, int64_t dim) {
+  std::vector<Tensor> from;
+  for (const Tensor& each : parts) from.push_back(on_host(each));
+  auto sizes = from[0].sizes().vec();
+  dim = at::maybe_wrap_dim(dim, from[0].dim());
+  for (size_t index = 1; index < from.size(); ++index) sizes[dim] += from[index].size(dim);
+  Tensor out = parts.front().new_empty(sizes);
+  launch(out.device(), [to = on_host(out), from, dim] { to.copy_(at::cat(from, dim)); });
+  return out;
+}
+
 void record_stream(Tensor& tensor, Stream user) {
   static_cast<Block*>(tensor.storage().data_ptr().get_context())->users.push_back(user);
 }
@@ -233,6 +252,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("index_select.out", &index_select);
   m.impl("index_copy_", &index_copy);
   m.impl("flip", &flip);
+  m.impl("cat", &cat);
   m.impl("record_stream", &record_stream);
   m.impl("_copy_from", &copy_from);
   m.impl("_copy_from_and_resize", +[](const Tensor& src, const Tensor& dst) { return copy_from(src, dst, false); });

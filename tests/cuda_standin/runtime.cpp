@@ -109,7 +109,7 @@ struct State {
   std::set<shared_ptr<Stream>> busy;
   std::map<void*, Event> events;
   std::set<shared_ptr<Capture>> captures;
-  uintptr_t handles = 0x1000;  // never reused, so a destroyed handle stays invalid
+  uintptr_t handles = 0x1000;  // never reused, so a destroyed handle stays invalid; aligned, as PyTorch expects
   cudaError_t sticky = cudaSuccess;
 };
 
@@ -687,7 +687,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mo
   auto stream = stream_of(handle);
   require(!is_legacy(stream), cudaErrorStreamCaptureUnsupported);
   require(!stream->capture, cudaErrorIllegalState);
-  stream->capture.reset(new Capture{mode, stream->device, ++state().handles});
+  stream->capture.reset(new Capture{mode, stream->device, state().handles += 16});
   state().captures.insert(stream->capture);
 })
 

@@ -2,7 +2,10 @@
 
 import ctypes
 import threading
+from contextlib import contextmanager
 
+import asynctensor as at
+from asynctensor._devices.channels import current_streams
 from asynctensor._devices.cuda.streams import stream_handle
 
 _gates = []  # a stream may still read one after its test has ended
@@ -31,3 +34,15 @@ def hold_cuda(stream):
     launch = getattr(driver, "cuLaunchHostFunc", None) or libc.cudaLaunchHostFunc  # the stand-in has only the second
     assert launch(ctypes.c_void_p(stream_handle(stream)), libc.sem_wait, gate) == 0
     return lambda: libc.sem_post(gate)
+
+
+@contextmanager
+def held(place, stream=None):
+    """Keep a stream of any test device busy for a block. The default is the current one."""
+    place = at.Place(place)
+    hold = {"sim": hold_sim, "lab": hold_lab, "cuda": hold_cuda}[place.kind]
+    release = hold(current_streams(place)[0] if stream is None else stream)
+    try:
+        yield
+    finally:
+        release()

@@ -1,6 +1,7 @@
 """Real CuPy, PyTorch and JAX arrays on a GPU. A busy stream turns each race into a certain failure."""
 
 import asyncio
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -273,11 +274,21 @@ def test_results_keep_their_kind_where_it_can_live(cupy, torch):
     tree = {"numpy": values, "torch": torch.from_numpy(values), "tensor": at.as_tensor(values)}
     tree["fp8"] = values.astype(ml_dtypes.float8_e4m3fn)
     there = at.tensor_copy(tree, "cuda:0").result()
-    assert [type(each) for each in there.values()] == [cupy.ndarray, torch.Tensor, at.Tensor, at.Tensor]
+    assert [type(each) for each in there.values()] == [torch.Tensor, torch.Tensor, at.Tensor, torch.Tensor]
     back = at.tensor_copy(there, "cpu").result()
-    assert [type(each) for each in back.values()] == [np.ndarray, torch.Tensor, at.Tensor, at.Tensor]
+    assert [type(each) for each in back.values()] == [torch.Tensor, torch.Tensor, at.Tensor, torch.Tensor]
     for name, array in tree.items():
         assert_same(back[name], array)
+
+
+def test_a_result_without_a_kind_of_its_own_is_cupys_until_pytorch_is_imported(cupy, torch, monkeypatch, tmp_path):
+    at.save({"n": pattern(3), "t": torch.ones(3), "c": cupy.zeros(3)}, path := tmp_path / "a").result()
+    assert list(map(type, at.load(path, "cuda:0").result().values())) == [torch.Tensor, torch.Tensor, cupy.ndarray]
+    assert list(map(type, at.load(path).result().values())) == [np.ndarray, torch.Tensor, np.ndarray]
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "torch")
+        loading = at.load(path, "cuda:0")
+    assert list(map(type, loading.result().values())) == [cupy.ndarray] * 3
 
 
 def test_pytorch_results_come_from_its_allocator_and_keep_channels_last(torch):

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._devices.context import channels_of
+from asynctensor._devices.cuda.streams import stream_handle
+from asynctensor._devices.registry import backend_named
 from tests.devices.test_cuda import CYCLES, Cupy, cupy, torch  # noqa: F401
 from tests.support import KIB, MIB, ROOT, assert_same, eventually, noise, pattern, run_python
 
@@ -30,7 +33,8 @@ def per_thread(cupy):
     kit.idle()
 
 
-def test_prefetch_under_the_per_thread_stream(per_thread):
+def test_prefetch_under_the_per_thread_stream(per_thread, monkeypatch):
+    monkeypatch.setattr("asynctensor._interop.results.imported_frameworks", frozenset)  # a program without PyTorch
     seen = []
     for batch in at.prefetch((np.full(MIB, number, np.uint8) for number in range(6)), "cuda:0"):
         per_thread.busy()
@@ -130,8 +134,43 @@ def test_closed_contexts_strand_no_scratch(cupy):
             at.tensor_copy(source, out=np.empty(source.shape, "float32"), ctx=context).result()
         contexts.append(context)
         gc.collect()
-        sizes.append(cupy.get_default_memory_pool().total_bytes())
-    assert sizes[-1] <= sizes[1]
+        sizes.append(backend_named("cuda")._scratch_pool.total_bytes())
+    assert 0 < sizes[-1] <= sizes[1]
+
+
+def test_scratch_never_comes_from_the_programs_allocator(cupy):
+    """One that is ordered by a stream hands out memory that the program's queued kernels still use."""
+    values, asked = pattern((512, 1024)), []
+    small, out = cupy.asarray(values[:8]), cupy.empty(values.shape, "float16")
+    before = cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(lambda nbytes: asked.append(nbytes) or before(nbytes))
+    try:
+        with at.DeviceContext("cuda:0") as context:
+            at.tensor_copy(values, out=out, cast=True, ctx=context).result()
+            at.tensor_copy(small, out=out[:8], cast=True, ctx=context).result()
+    finally:
+        cupy.cuda.set_allocator(before)
+    assert asked == []
+    assert_same(out, values.astype("float16"))
+
+
+def test_no_stream_of_pytorchs_pool_is_one_of_ours(torch):
+    ours = {stream_handle(at.DeviceContext("cuda:0").stream) for _ in range(3)}
+    ours.add(stream_handle(channels_of(at.Place("cuda:0")).channel("small").stream))
+    assert not ours & {torch.cuda.Stream().cuda_stream for _ in range(64)}
+
+
+@pytest.mark.usefixtures("cupy", "torch")
+def test_a_cupy_that_is_too_old_is_passed_over():
+    code = """
+        import cupy, torch, asynctensor as at
+        cupy.__version__ = "13.6.0"
+        del cupy.cuda.Stream.from_external
+        copies = at.tensor_copy([torch.ones(4, device="cuda"), cupy.asarray([1.0] * 4)], "cpu").result()
+        assert [each.tolist() for each in copies] == [[1] * 4] * 2
+    """
+    ran = run_python(code)
+    assert ran.returncode == 0, ran.stderr
 
 
 VERBS = """

@@ -193,6 +193,7 @@ def test_containers_keep_their_types_and_are_captured_at_the_call():
 
 
 @pytest.mark.parametrize("size", [10, 3 * MIB])
+@pytest.mark.usefixtures("as_if_large")
 def test_onto_itself_and_overlapping(place, size):
     data = noise(size)
     x = put(data, place)

@@ -13,6 +13,7 @@ import asynctensor as at
 from tests.support import MIB
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 MOVES = {
     "share_memory_": lambda tensor: tensor.share_memory_(),

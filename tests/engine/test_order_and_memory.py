@@ -17,9 +17,8 @@ def produce(sim, stream, tensor, values):
     stream.launch(lambda: copy_bytes(sim._reach(0, address, values.nbytes), values.ctypes.data, values.nbytes))
 
 
-@pytest.mark.parametrize("nbytes", [KIB, 20 * MIB])
-@pytest.mark.parametrize("waits", [True, False])
-def test_case_9_a_source_is_read_after_its_producer_and_only_by_the_stream_wait(sim, nbytes, waits):
+@pytest.mark.parametrize(("nbytes", "waits"), [(KIB, True), (20 * MIB, True), (20 * MIB, False)])
+def test_a_source_is_read_after_its_producer_and_only_by_the_stream_wait(sim, nbytes, waits):
     x, values = at.tensor_copy(np.zeros(nbytes, np.uint8), "sim:0").result(), noise(nbytes)
     if not waits:
         sim.wait_event = lambda *_: None
@@ -30,8 +29,12 @@ def test_case_9_a_source_is_read_after_its_producer_and_only_by_the_stream_wait(
             del x
             gc.collect()
         else:
+            eventually(lambda: transfer.progress[0] == nbytes)
+    if waits:
+        assert np.array_equal(transfer.result(60), values)
+    else:
+        with pytest.raises(at.SourceChanged):
             transfer.result(60)
-    assert np.array_equal(transfer.result(60), values) == waits
     at.synchronize("sim:0").result(60)
 
 
@@ -49,7 +52,7 @@ def test_fresh_memory_is_written_after_the_work_that_may_still_use_it(sim, tmp_p
     assert np.array_equal(at.tensor_copy(transfer.result(), "cpu").result().numpy(), values) == waits
 
 
-def test_case_9_cancelled_twice_nothing_is_freed_early(sim):
+def test_cancelled_twice_nothing_is_freed_early(sim):
     async def main():
         x = await at.tensor_copy(noise(2 * MIB), "sim:0")
         with held_stream():
@@ -88,7 +91,7 @@ def test_overlapping_transfers_take_effect_in_call_order(sim, tmp_path, nbytes):
     assert_same(at.load(tmp_path / "x").result(60), second)
 
 
-def test_case_3_results_are_not_staging(device, tmp_path):
+def test_results_are_not_staging(device, tmp_path):
     at.configure(staging_bytes=4 * MIB)
     tree = {str(index): np.full(MIB, index, np.uint8) for index in range(64)}
     at.save(at.tensor_copy(tree, device).result(), tmp_path / "x").result()
@@ -100,7 +103,7 @@ def test_case_3_results_are_not_staging(device, tmp_path):
     assert 0 < at.statistics().staging_peak <= 4 * MIB
 
 
-def test_case_23_a_thousand_uploads_stay_under_the_cap(device):
+def test_a_thousand_uploads_stay_under_the_cap(device):
     at.configure(staging_bytes=2 * MIB)
     sources = [noise(40 * KIB + index, index) for index in range(1000)]
     moved = [transfer.result(60) for transfer in [at.tensor_copy(each, device) for each in sources]]
@@ -109,7 +112,7 @@ def test_case_23_a_thousand_uploads_stay_under_the_cap(device):
         assert np.array_equal(back, source)
 
 
-def test_case_23_pinned_memory_and_buffered_files_need_no_staging(device, tmp_path):
+def test_pinned_memory_and_buffered_files_need_no_staging(device, tmp_path):
     x = at.tensor_copy(noise(20 * MIB), "pinned").result()
     at.configure(staging_bytes=None, direct_io="off")
     at.tensor_copy(at.tensor_copy(x, device).result(), out=x).result()
@@ -133,12 +136,12 @@ def test_only_a_few_bulk_chunks_are_queued_and_a_small_copy_passes_them(sim, hos
     sim._queue = lambda *arguments: (calls.append(1), queue(*arguments))
     with held_stream():
         slow = at.tensor_copy(bulk, host)
-        eventually(lambda: len(calls) == 4)
+        eventually(lambda: len(calls) == 1 + 4)  # the first reads the sample
         with sim.use_stream(0, sim.create_stream(0)):
             quick = at.tensor_copy(small, host)
         quick.result(60)
         at.tensor_copy(noise(20 * MIB)).result(60)  # nor does a stalled device hold the lanes
-        assert (len(calls), slow.done()) == (5, False)
+        assert (len(calls), slow.done()) == (6, False)
     slow.result(60)
 
 

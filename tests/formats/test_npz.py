@@ -6,7 +6,6 @@ import pytest
 
 import asynctensor as at
 from asynctensor._cli import main
-from asynctensor._formats import npz
 from tests.formats.pickles import unzipped, zipped
 from tests.formats.reading import Bytes, assert_same, table_of
 
@@ -20,9 +19,7 @@ def saved(write, *arrays, **named):
 
 
 @writers
-@pytest.mark.parametrize("checked_bytes", [0, 1 << 20])
-def test_it_loads_as_in_numpy(write, checked_bytes, monkeypatch):
-    monkeypatch.setattr(npz, "_CHECKED_BYTES", checked_bytes)
+def test_it_loads_as_in_numpy(write):
     arrays = {
         "layer/w": GRID,
         "fortran": np.asfortranarray(GRID),
@@ -64,11 +61,10 @@ def test_an_entry_must_be_exactly_one_array():
             table_of(zipped({"w.npy": entry}))
 
 
-def test_damage_is_found(tmp_path, capsys, monkeypatch):
+def test_damage_is_found(tmp_path, capsys):
     path = tmp_path / "a.npz"
     path.write_bytes(saved(np.savez, good=GRID[:1], w=GRID).replace(GRID[10].tobytes(), GRID[11].tobytes()))
-    with pytest.raises(at.ChecksumError, match=r"w\.npy"):
+    with pytest.raises(at.ChecksumError, match="data of 'w'"):
         at.load(path).result()
-    monkeypatch.setattr(npz, "_CHECKED_BYTES", 0)
     assert main(["verify", str(path)]) == 1
     assert capsys.readouterr().out.splitlines() == [f"damaged: w in {path}"]

@@ -10,9 +10,9 @@ import pytest
 from safetensors import safe_open
 
 import asynctensor as at
+from asynctensor._background import file_plan
 from asynctensor._stores.local.path import LocalPath
 from asynctensor._stores.local.sink import LocalSink, temporary_name
-from asynctensor._training.checkpoint import file_plan
 from tests.support import MIB
 
 torch = pytest.importorskip("torch")

@@ -17,7 +17,7 @@ from asynctensor._cli import main
 from asynctensor._formats.table import StoredBox
 from asynctensor._io.file_tools import read_flat
 from asynctensor._io.open import catalog_of
-from asynctensor._io.read.chunked import is_tiled
+from asynctensor._io.sources.chunked import is_tiled
 from tests.formats.pickles import Call
 
 torch = pytest.importorskip("torch")

@@ -15,7 +15,7 @@ def test_two_ranks_save_and_three_load_with_another_sharding(tmp_path):
     torchrun(2, RANK_SCRIPT, "save", tmp_path)
 
     def prefixes(folder):
-        return sorted(path.name.split("-")[0] for path in (tmp_path / folder).iterdir())
+        return sorted(path.name.split("-")[0] for path in (tmp_path / folder).glob("[!.]*"))
 
     assert prefixes("saved_twice") == ["dcp", "rank00000", "rank00001"]
     assert prefixes("never_committed") == ["rank00000"]

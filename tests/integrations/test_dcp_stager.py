@@ -9,15 +9,14 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._background import HostMemory, host_memory, snapshot_tree
 from asynctensor._devices.channels import current_streams, record_event
-from asynctensor._training.snapshot import host_memory
 from tests.support import MIB, assert_same, eventually, held_stream, pattern
 
 torch = pytest.importorskip("torch")
 
 import torch.distributed.checkpoint as dcp  # noqa: E402
 
-from asynctensor._training.snapshot import detached  # noqa: E402
 from asynctensor.integrations.dcp import Reader, Stager, Writer  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -71,7 +70,7 @@ def test_memory_is_reused_after_an_upload_without_a_collection(tmp_path, blocks)
         for _ in range(3):
             response = dcp.async_save(state, storage_writer=Writer(tmp_path), async_stager=stager)
             response.upload_completion.result()
-            eventually(lambda: stager._snapshots._cache._blocks)
+            eventually(lambda: stager._memory._cache._blocks)
     finally:
         gc.enable()
     assert len(blocks) == 1
@@ -82,7 +81,7 @@ def test_memory_is_reused_after_an_upload_without_a_collection(tmp_path, blocks)
 def test_memory_grows_with_the_state_and_outlives_the_stager(blocks):
     stager = Stager()
     stager.stage({"w": torch.ones(10)}).result()
-    eventually(lambda: stager._snapshots._cache._blocks)
+    eventually(lambda: stager._memory._cache._blocks)
     view = stager.stage({"w": torch.ones(MIB)}).result()["w"][-3:]
     stager = None
     assert view.tolist() == [1, 1, 1] and [block._memory is None for block in blocks] == [True, False]
@@ -126,11 +125,11 @@ def test_a_device_snapshot_sits_between_earlier_and_later_work_of_the_stream(sim
 
     with held_stream():
         overwrite(produced)
-        copies, filling = detached.Snapshots(kept=1).take(["device", "host"], [on_device, on_host])
+        snapshot = snapshot_tree([on_device, on_host], HostMemory(kept=1))
         overwrite(later)
         on_host[:] = 0
-        assert not filling.done()
-    filling.result()
+        assert not snapshot.filling.done()
+    copies = snapshot.result()
     record_event(place, stream).synchronize()
     assert_same(copies[0], before)
     assert_same(copies[1], pattern(100))
@@ -143,8 +142,7 @@ def test_memory_that_cannot_be_pinned_still_takes_a_snapshot(sim, monkeypatch):
             raise at.DeviceError("too much is pinned")
 
     monkeypatch.setattr(host_memory, "HostBlock", Unpinnable)
-    copies, filling = detached.Snapshots(kept=1).take(["w"], [at.tensor_copy(pattern(MIB), "sim:0").result()])
-    filling.result()
+    copies = snapshot_tree([at.tensor_copy(pattern(MIB), "sim:0").result()], HostMemory(kept=1)).result()
     assert_same(copies[0], pattern(MIB))
 
 
@@ -152,7 +150,7 @@ def test_a_failed_device_fails_the_snapshot(sim):
     on_device = at.tensor_copy(pattern(MIB), "sim:0").result()
     sim.fail()
     with pytest.raises(at.DeviceError):
-        detached.Snapshots(kept=1).take(["w"], [on_device])[1].result()
+        snapshot_tree([on_device], HostMemory(kept=1)).result()
 
 
 @pytest.mark.gpu(torch=True)

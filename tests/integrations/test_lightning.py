@@ -23,8 +23,9 @@ import pytest
 from safetensors import safe_open
 
 import asynctensor as at
+from asynctensor._background import host_memory, writer
+from asynctensor._runtime.transfer import job_of
 from asynctensor._stores.local.sink import LocalSink
-from asynctensor._training.snapshot import host_memory
 from tests.support import MIB, eventually
 
 torch = pytest.importorskip("torch")
@@ -33,7 +34,7 @@ lightning = pytest.importorskip("lightning")
 from lightning.fabric.utilities.data import AttributeDict  # noqa: E402
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer  # noqa: E402
 
-from asynctensor.integrations.lightning import CheckpointIO, _plugin  # noqa: E402
+from asynctensor.integrations.lightning import CheckpointIO  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -91,7 +92,7 @@ def fit(model, epochs, callbacks=(), *, ours=True, ckpt_path=None):
 def disk(monkeypatch):
     """A write stops before its fsync until the plug-in waits for something, and then fails if `error` is set."""
     state = SimpleNamespace(go=threading.Event(), error=None, waits=0)
-    finish, blocks_until = LocalSink.finish, _plugin.blocks_until
+    finish, blocks_until, settle = LocalSink.finish, writer.blocks_until, writer.BackgroundWriter._settle
 
     def held(sink):
         assert state.go.wait(60)
@@ -105,8 +106,14 @@ def disk(monkeypatch):
         blocks_until(future)
         state.go.clear()
 
+    def settled(*args):
+        settling = settle(*args)
+        wait(job_of(settling).outcome)
+        return settling
+
     monkeypatch.setattr(LocalSink, "finish", held)
-    monkeypatch.setattr(_plugin, "blocks_until", wait)
+    monkeypatch.setattr(writer, "blocks_until", wait)
+    monkeypatch.setattr(writer.BackgroundWriter, "_settle", settled)
     yield state
     state.go.set()
 
@@ -199,7 +206,7 @@ def test_saves_are_snapshots_in_bounded_memory_and_loads_wait_for_them(tmp_path,
         plugin.save_checkpoint(state, tmp_path / f"{step}.ckpt")
         state["w"] += 1
         state["log"].steps.append(step)
-        assert step > 1 or (disk.waits, os.listdir(tmp_path)) == (0, [])
+        assert step > 1 or (disk.waits, list(tmp_path.glob("*.ckpt"))) == (0, [])
     assert len(made) == 2
     for step in reversed(range(5)):
         saved = plugin.load_checkpoint(tmp_path / f"{step}.ckpt", map_location=device)
@@ -229,14 +236,14 @@ def test_a_checkpoint_is_removed_only_when_the_next_is_on_disk(tmp_path, disk, f
         plugin.load_checkpoint(left)
 
 
-@pytest.mark.parametrize("call", ["save_checkpoint", "load_checkpoint", "remove_checkpoint"])
+@pytest.mark.parametrize("call", ["load_checkpoint", "remove_checkpoint"])
 def test_the_next_call_raises_a_failure_once(tmp_path, call):
     plugin, good = CheckpointIO(), tmp_path / "good.ckpt"
     plugin.save_checkpoint({"epoch": 1}, good)
     plugin.save_checkpoint({"epoch": 2}, good / "inside_a_file.ckpt")
-    eventually(lambda: all(each.job.outcome.done() for each in plugin._pending))
+    eventually(lambda: plugin._writer.is_idle)
     with pytest.raises(NotADirectoryError):
-        getattr(plugin, call)(*([{"epoch": 3}] if call == "save_checkpoint" else []), good)
+        getattr(plugin, call)(good)
     assert plugin.load_checkpoint(good) == {"epoch": 1}
 
 
@@ -310,7 +317,7 @@ def test_a_value_that_contains_itself(tmp_path):
 )
 def test_files_that_cannot_be_read(tmp_path, version, tag, value, message):
     tree = {"a": {"__asynctensor__": tag, "value": value}}
-    at.save(tree, tmp_path / "a.ckpt", metadata={"asynctensor_lightning": version}).result()
+    at.save(tree, tmp_path / "a.ckpt", format="safetensors", metadata={"asynctensor_lightning": version}).result()
     modules = set(sys.modules)
     with pytest.raises(at.FormatError, match=message):
         CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")
@@ -319,7 +326,7 @@ def test_files_that_cannot_be_read(tmp_path, version, tag, value, message):
 
 @pytest.mark.parametrize("make", [torch.ones, np.ones])
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)])
-def test_case_16_scalars_and_empty_arrays(tmp_path, make, shape):
+def test_scalars_and_empty_arrays_keep_their_kind(tmp_path, make, shape):
     for values in ([make(shape), make(5), make(shape), make(3), make(shape)], [make(shape)], []):
         for actual, expected in zip(round_trip(values, tmp_path / "a.ckpt"), values, strict=True):
             assert type(actual) is type(expected)

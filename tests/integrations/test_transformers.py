@@ -15,11 +15,12 @@ import torch
 import transformers
 
 import asynctensor as at
+from asynctensor._background import host_memory, spare_memory
 from asynctensor._stores.local.sink import LocalSink
-from asynctensor._training.snapshot import host_memory, spare_memory
-from asynctensor.integrations.transformers import CheckpointMixin, Trainer, _folder
+from asynctensor.integrations.transformers import CheckpointMixin, Trainer, _large_files
+from asynctensor.integrations.transformers._saves import Saves
 from tests.integrations.trainer_runs import Stock, make_model, make_trainer
-from tests.support import ROOT, eventually
+from tests.support import ONE_THREAD, ROOT, eventually
 
 
 def assert_equal(actual, expected):
@@ -59,7 +60,7 @@ def test_killed_runs_resume_bit_for_bit(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.integrations.trainer_runs", tmp_path],
         cwd=ROOT,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        env=os.environ | ONE_THREAD,
         capture_output=True,
         text=True,
         timeout=280,
@@ -77,7 +78,7 @@ def test_killed_runs_resume_bit_for_bit(tmp_path):
     for run in "full", "lora":
         assert_equal(final(run), final(f"{run}-unbroken"))
     assert_equal(final("ddp", 1), final("ddp"))  # both ranks found the best checkpoint
-    assert names(tmp_path / "sigterm") == ["checkpoint-2", "checkpoint-3"]
+    assert names(tmp_path / "sigterm") == [".trainer.lock", "checkpoint-2", "checkpoint-3"]
     assert names(tmp_path / "sigterm/checkpoint-3") == names(tmp_path / "full/checkpoint-2")
     assert_equal(final("sigterm-by-stock"), final("full-unbroken"))
 
@@ -166,7 +167,7 @@ def test_a_failed_save_stops_training_and_rotates_nothing(tmp_path, monkeypatch)
         finish(sink)
 
     monkeypatch.setattr(LocalSink, "finish", fail)
-    with pytest.raises(OSError, match=r"checkpoint-4 was not saved"):
+    with pytest.raises(OSError, match=r"checkpoint-4 was not completed"):
         trained(Trainer, tmp_path, save_total_limit=1)
     assert names(tmp_path) == ["checkpoint-2"]
 
@@ -197,7 +198,9 @@ def test_a_folder_of_the_same_step_is_replaced_and_keeps_other_files(stock, tmp_
 def test_the_empty_folder_of_a_save_on_sigterm_goes_first(tmp_path):
     (tmp_path / "checkpoint-3").mkdir()
     (tmp_path / "checkpoint-3/checkpoint-is-incomplete.txt").touch()
-    _folder.Folder(str(tmp_path), "checkpoint-3").begin()
+    saves = Saves()
+    with saves.training():
+        saves.begin(saves.folder(str(tmp_path), "checkpoint-3"))
     assert names(tmp_path) == []
 
 
@@ -245,6 +248,7 @@ def test_what_is_not_handled_warns_once_and_saves_the_stock_way(cause, stock, tm
         monkeypatch.setattr("asynctensor.integrations.transformers._support.transformers.__version__", "6.0.0")
     else:
         monkeypatch.setattr(spare_memory, "spare_on_host", lambda: 0)
+        monkeypatch.setattr(_large_files, "spare_on_host", lambda: 0)
     _, warned = trained(Trainer, tmp_path, push_to_hub=cause == "push_to_hub")
     assert [cause in each for each in warned] == [True] * (2 if "memory" in cause else 1)  # one for each file
     assert pushed == ([names(stock / "checkpoint-2")] * 3 if cause == "push_to_hub" else [])

@@ -15,7 +15,8 @@ import torch
 import transformers
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
 
-from asynctensor.integrations.transformers import Trainer, _folder
+from asynctensor._background import StagedFolder
+from asynctensor.integrations.transformers import Trainer
 from benchmarks.ports import free_port
 
 Stock = transformers.Trainer
@@ -45,8 +46,8 @@ def make_trainer(kind, folder, model=None, callbacks=None, optimizers=(None, Non
 
 def train(kind, folder, lora=False, resume=None, dies_in=None, **options):
     """`dies_in` is the checkpoint whose files are all written when the kill comes, but which has no name yet."""
-    commit = _folder.Folder.commit
-    _folder.Folder.commit = lambda self: (
+    commit = StagedFolder.commit
+    StagedFolder.commit = lambda self: (
         os.kill(os.getpid(), signal.SIGKILL) if self.final.name == dies_in else commit(self)
     )
     trainer = make_trainer(kind, folder, make_model(lora), **options)

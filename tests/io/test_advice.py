@@ -67,7 +67,7 @@ def advised(call, **options):
     """The options that the call's error mentions."""
     with pytest.raises(at.AsyncTensorError) as raised:
         call(**options)
-    return set(re.findall(r"\b(cast|keys|rename|strict|verify)=", str(raised.value)))
+    return set(re.findall(r"\b(cast|keys|rename|strict|missing|verify)=", str(raised.value)))
 
 
 def test_options_are_advised_where_they_exist(reads):
@@ -76,16 +76,17 @@ def test_options_are_advised_where_they_exist(reads):
         assert advised(call, out={"w": ONES.astype("f2")}) == {"cast"}
         call(out={"w": ONES.astype("f2")}, cast=True)
     other = {"v": ONES.copy()}
-    assert advised(calls["load"], out=other) == {"rename", "keys", "strict"}
-    assert advised(calls["restore"], out=other) == {"rename", "keys"}
-    assert advised(calls["receive"], out=other) == advised(calls["tensor_copy"], out=other) == set()
-    for name in ("load", "restore"):
+    for name in ("load", "receive"):
+        assert advised(calls[name], out=other) == {"rename", "keys", "strict", "missing"}
+        calls[name](out=other, strict=False, missing="keep")
+    assert advised(calls["restore"], out=other) >= {"rename", "keys"}
+    assert advised(calls["tensor_copy"], out=other) == set()
+    for name in ("load", "restore", "receive"):
         calls[name](out=other, rename={"w": "v"}.get)
 
     path.write_bytes(path.read_bytes()[:-1] + b"\0")
     out = {"w": ONES.copy()}
-    assert advised(calls["restore"], out=out) == advised(calls["receive"], out=out) == set()
-    for name in ("load", "read"):
+    for name in ("load", "read", "receive"):
         assert advised(calls[name], out=out) == {"verify"}
         calls[name](out=out, verify=False)
 

@@ -10,7 +10,10 @@ import torch
 import asynctensor as at
 from asynctensor._formats.checkpoint import dcp_metadata
 from asynctensor._formats.table import Shard
+from asynctensor._io.sources import discover, newest
 from asynctensor._io.write import shards
+from asynctensor._runtime.tasks import call
+from asynctensor._runtime.threads import unbounded
 from tests.support import GOLDEN, MIB, assert_same, noise, pattern
 
 INDEX = "model.safetensors.index.json"
@@ -37,7 +40,7 @@ def test_more_shards_than_descriptors_are_kept(tmp_path):
 
 
 @pytest.mark.parametrize("earlier", [None, 8, 24, 16])
-def test_case_26_no_stale_file_is_left(tmp_path, earlier):
+def test_no_stale_file_is_left(tmp_path, earlier):
     old = {name: np.zeros(1) for name in "abcdef"}
     at.save(old, tmp_path if earlier else tmp_path / "model.safetensors", shard_bytes=earlier).result()
     (tmp_path / "config.json").write_text("{}")
@@ -115,7 +118,7 @@ def test_a_hub_cache_of_symlinks(sharded, tmp_path):
         ({"pytorch_model-00001-of-00002.bin": b""}, "has shards such as"),
     ],
 )
-def test_case_25_wrong_things_given_as_a_model(tmp_path, files, message):
+def test_wrong_things_given_as_a_model(tmp_path, files, message):
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     with pytest.raises(at.FormatError, match=message):
@@ -134,7 +137,7 @@ def hub_folder(name):
 @pytest.mark.parametrize(
     ("name", "rename"), [("distilbert/distilgpt2", None), ("openai-community/gpt2", lambda name: f"transformer.{name}")]
 )
-def test_case_27_a_published_model_into_a_real_module(name, rename):
+def test_a_published_model_into_a_real_module(name, rename):
     import transformers
 
     folder = hub_folder(name)
@@ -227,7 +230,7 @@ def test_a_rewritten_shard_never_drops_the_tree(tmp_path, rewrite):
 
 
 @pytest.mark.parametrize("tree", [{}, [], None, {"a": 1}])
-def test_case_16_a_sharded_tree_without_arrays(tmp_path, tree):
+def test_a_sharded_tree_without_arrays(tmp_path, tree):
     at.save(tree, tmp_path / "new", shard_bytes=9).result()
     assert at.load(tmp_path / "new").result() == tree
     at.save([pattern(3), pattern(3)], tmp_path / "new", shard_bytes=9).result()
@@ -238,7 +241,7 @@ def test_case_16_a_sharded_tree_without_arrays(tmp_path, tree):
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)])
 @pytest.mark.parametrize("position", [0, 1, 2, None])
-def test_case_16_scalars_and_empty_arrays_in_shards(tmp_path, shape, position):
+def test_scalars_and_empty_arrays_in_shards(tmp_path, shape, position):
     tree = [] if position is None else [pattern(5), pattern(3)]
     tree.insert(position or 0, pattern(shape))
     at.save(tree, tmp_path, shard_bytes=1).result()
@@ -251,3 +254,45 @@ def test_a_shard_that_is_a_fifo_is_refused(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(at.FormatError, match="cannot seek"):
         at.load(tmp_path).result(20)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("model.pth optimizer.pt", "model.pth"),
+        ("last.ckpt optimizer_0.pt lr_scheduler.pt scaler.pt rng_state_0.pth", "last.ckpt"),
+        ("weights.pt optimizer.safetensors opt.pt", "weights.pt"),
+        ("opt-125m.pt mp_rank_00_optim_states.pt", "opt-125m.pt"),
+        ("best.pth last.pt", "several models"),
+        ("scheduler.pt rng_state.pth training_args.bin", "without weights"),
+        ("Optimizer.pt", "name it"),
+    ],
+)
+def test_the_rest_of_a_training_state_is_never_taken_for_the_weights(names, expected, tmp_path):
+    for name in names.split():
+        at.save({name: np.ones(1)}, tmp_path / name).result()
+    if expected in names.split():
+        assert list(at.load(tmp_path).result()) == [expected]
+    else:
+        with pytest.raises(at.FormatError, match=expected):
+            at.load(tmp_path).result()
+
+
+def test_a_writer_that_always_wins_does_not_keep_a_reader_for_ever(tmp_path, monkeypatch):
+    open_files, attempts = discover.open_files, []
+
+    def save():
+        at.save({"a": np.ones(4), "b": np.ones(4)}, tmp_path / "new", shard_bytes=32, durable=False).result()
+        (tmp_path / "model").mkdir(exist_ok=True)
+        (tmp_path / "new" / INDEX).replace(tmp_path / "model" / INDEX)  # whose shards are gone by the time it is read
+
+    async def after_a_new_save(locations):
+        attempts.append(locations)
+        await call(unbounded, save)
+        return await open_files(locations)
+
+    save()
+    monkeypatch.setattr(discover, "open_files", after_a_new_save)
+    with pytest.raises(FileNotFoundError):
+        at.load(tmp_path / "model").result(60)
+    assert len(attempts) == newest.MOST_ATTEMPTS

@@ -106,7 +106,7 @@ def test_a_partial_read_is_verified(tmp_path):
 
 
 def test_read_ahead_is_bounded(tmp_path, bytes_read):
-    at.save([np.zeros(8 * MIB, np.uint8)] * 20, tmp_path / "x", durable=False).result()
+    at.save([np.zeros(8 * MIB, np.uint8) for _ in range(20)], tmp_path / "x", durable=False).result()
     with at.open(tmp_path / "x") as file:
         stream = file.stream()
         next(stream)

@@ -22,11 +22,12 @@ def assert_packed(tensor, bits=BITS):
     assert torch.equal(tensor.view(torch.uint8), bits)
 
 
-def test_fp4_is_saved_as_f4_and_loads_as_bytes_unless_asked(tmp_path):
+def test_fp4_is_saved_as_f4_and_comes_back_as_saved(tmp_path):
     at.save({"w": PACKED, "x": torch.ones(1)}, path := tmp_path / "a.safetensors", dtype="float16").result()
     assert_packed(safetensors.torch.load_file(path)["w"])
-    assert at.load(path, framework="torch").result()["w"].dtype == torch.uint8
-    assert_packed(at.load(path, framework="saved").result()["w"])
+    assert at.load(path, framework="numpy").result()["w"].dtype == np.uint8
+    for framework in None, "saved", "torch":
+        assert_packed(at.load(path, framework=framework).result()["w"])
     with pytest.raises(at.FormatError, match="reshape"):
         at.save(PACKED[0, 0], path)
     at.save(PACKED[0, 0].reshape(1), path).result()

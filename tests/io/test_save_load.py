@@ -78,7 +78,7 @@ def test_a_tree_comes_back_exactly(path, place):
 
 
 @pytest.mark.parametrize("tree", [{}, [], None, 5, {"a": {}}, "text"])
-def test_case_16_trees_without_arrays(path, tree):
+def test_trees_without_arrays(path, tree):
     at.save(tree, path).result()
     assert at.load(path).result() == tree
     assert safetensors.torch.load_file(path) == {}
@@ -86,7 +86,7 @@ def test_case_16_trees_without_arrays(path, tree):
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)])
 @pytest.mark.parametrize("position", [0, 1, 2, None])
-def test_case_16_scalars_and_empty_arrays(path, place, shape, position):
+def test_scalars_and_empty_arrays(path, place, shape, position):
     tree = [] if position is None else [pattern(5), pattern(3)]
     tree.insert(position or 0, pattern(shape))
     at.save(at.tensor_copy(tree, place).result(), path).result()
@@ -109,7 +109,7 @@ def test_a_flat_dict_keeps_its_order_and_results_own_their_memory(path):
 
 
 @pytest.mark.parametrize("chunks", ["tiny", "usual"])
-def test_case_1_logical_values_in_both_readers(path, request, chunks):
+def test_logical_values_in_both_readers(path, request, chunks):
     if chunks == "tiny":
         request.getfixturevalue("tiny_chunks")
     x, z = pattern((90, 70)), torch.randn(50, 40, dtype=torch.complex64)
@@ -137,7 +137,7 @@ def test_case_1_logical_values_in_both_readers(path, request, chunks):
             assert torch.equal(actual.to(torch.complex128), expected.detach().to(torch.complex128))
 
 
-def test_case_2_mapped_tensors_saved_over_their_file(path):
+def test_mapped_tensors_saved_over_their_file(path):
     x = torch.randn(3_000_000)
     safetensors.torch.save_file({"x": x}, path)
     mapped = safetensors.torch.load_file(path)
@@ -148,7 +148,7 @@ def test_case_2_mapped_tensors_saved_over_their_file(path):
 
 @pytest.mark.parametrize("past", [1, 2, 8, 4095])
 @pytest.mark.parametrize("direct_io", ["on", "off"])
-def test_case_4_unaligned_data(path, place, past, direct_io, tiny_chunks):
+def test_unaligned_data(path, place, past, direct_io, tiny_chunks):
     at.configure(direct_io=direct_io)
     tensors = [
         ("a", "U8", noise(1)),
@@ -165,7 +165,7 @@ def test_case_4_unaligned_data(path, place, past, direct_io, tiny_chunks):
 
 
 @pytest.mark.parametrize("nbytes", [1, 511, 4095, 4097, 8 * MIB + 716_928])
-def test_case_5_direct_io_of_any_length(path, place, nbytes):
+def test_direct_io_of_any_length(path, place, nbytes):
     skip_without_direct_io(path.parent)
     at.configure(direct_io="on")
     x = noise(nbytes)
@@ -186,7 +186,7 @@ def unusable_leaves():
 
 
 @pytest.mark.parametrize("index", range(9))
-def test_case_10_unusable_leaves_are_named(path, index):
+def test_unusable_leaves_are_named(path, index):
     with pytest.raises((TypeError, ValueError), match=r"'outer\.leaf'"):
         at.save({"fine": np.ones(3), "outer": {"leaf": unusable_leaves()[index]}}, path)
     assert list(path.parent.iterdir()) == []
@@ -198,7 +198,7 @@ def test_subclasses_of_plain_values_are_stored_as_those(path):
 
 
 @pytest.mark.parametrize(("call", "after"), [("pwritev", 2), ("fsync", 0), ("replace", 0)])
-def test_case_11_a_full_disk(path, place, monkeypatch, call, after):
+def test_a_full_disk(path, place, monkeypatch, call, after):
     at.save(pattern(3), path).result()
     at.configure(chunk_bytes=MIB)
     real, calls = getattr(os, call), iter(range(10**6))
@@ -223,7 +223,7 @@ def test_a_device_node_is_written_to_and_not_replaced():
     assert stat.S_ISCHR(os.stat("/dev/full").st_mode)
 
 
-def test_case_15_tied_and_overlapping_names(path):
+def test_tied_and_overlapping_names(path):
     w = torch.randn(4, 6)
     tree = {"a": w, "b": w, "half": w[:2], "t": w.T}
     at.save(tree, path).result()
@@ -231,7 +231,7 @@ def test_case_15_tied_and_overlapping_names(path):
         assert all(torch.equal(back[name], tree[name]) for name in tree)
 
 
-def test_case_17_calls_that_move_12_bytes(path, monkeypatch):
+def test_calls_that_move_12_bytes(path, monkeypatch):
     for call in ("preadv", "pwritev"):
         real = getattr(os, call)
         monkeypatch.setattr(os, call, lambda fd, views, at, real=real: real(fd, [views[0][:12]], at))
@@ -243,7 +243,7 @@ def test_case_17_calls_that_move_12_bytes(path, monkeypatch):
             assert_same(actual, expected)
 
 
-def test_case_17_a_tensor_beyond_4_gib(path):
+def test_a_tensor_beyond_4_gib(path):
     x = np.zeros(2**32 + 1, np.uint8)
     marks = [0, 2**31 - 1, 2**31, 2**32 - 1, 2**32]
     x[marks] = [1, 2, 3, 4, 5]
@@ -267,7 +267,7 @@ def test_case_17_a_tensor_beyond_4_gib(path):
         ("cycle", at.LimitError),
     ],
 )
-def test_case_18_refused_before_anything_is_written(path, tree, error):
+def test_refused_before_anything_is_written(path, tree, error):
     if tree == "cycle":
         tree = []
         tree.append(tree)
@@ -282,7 +282,7 @@ def claim(shape, nbytes):
 
 
 @pytest.mark.parametrize(("nbytes", "message"), [(4, "needs 4000000 bytes"), (4_000_000, "may be truncated")])
-def test_case_19_a_shape_larger_than_its_bytes_allocates_nothing(sim, path, nbytes, message):
+def test_a_shape_larger_than_its_bytes_allocates_nothing(sim, path, nbytes, message):
     at.register_backend(at.SimBackend(memory=1))
     path.write_bytes(claim([1000, 1000], nbytes))
     with pytest.raises(at.FormatError, match=f"'x'.*{message}"):
@@ -291,7 +291,7 @@ def test_case_19_a_shape_larger_than_its_bytes_allocates_nothing(sim, path, nbyt
 
 @pytest.mark.parametrize("direct_io", ["on", "off"])
 @pytest.mark.parametrize("when", ["before", "after the header", "between two reads"])
-def test_case_19_a_truncated_file(path, place, when, direct_io, monkeypatch):
+def test_a_truncated_file(path, place, when, direct_io, monkeypatch):
     at.save({"x": noise(20 * MIB)}, path).result()
     at.configure(direct_io=direct_io, chunk_bytes=MIB, lanes=1)
     real = os.preadv
@@ -320,7 +320,7 @@ def test_a_foreign_file_that_is_overwritten_during_the_load(path):
 
 
 @pytest.mark.parametrize("refused_at", ["open", 0, 2])
-def test_case_20_direct_io_refused(path, monkeypatch, refused_at):
+def test_direct_io_refused(path, monkeypatch, refused_at):
     import fcntl
 
     skip_without_direct_io(path.parent)
@@ -354,7 +354,7 @@ def test_case_20_direct_io_refused(path, monkeypatch, refused_at):
 
 
 @pytest.mark.parametrize("nameless_files", [True, False])
-def test_case_21_modes_and_symlinks(path, monkeypatch, nameless_files):
+def test_modes_and_symlinks(path, monkeypatch, nameless_files):
     if not nameless_files:
         monkeypatch.delattr(os, "O_TMPFILE")
     previous = os.umask(0o022)
@@ -375,7 +375,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def test_case_22_kept_handles_hold_nothing(tmp_path, monkeypatch):
+def test_kept_handles_hold_nothing(tmp_path, monkeypatch):
     real = os.fsync
     failing, outcomes = set(), collections.Counter()
 
@@ -436,6 +436,7 @@ def test_a_thousand_saves_at_once_do_not_run_out_of_descriptors(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.usefixtures("as_if_large")
 def test_a_source_changed_before_its_release_fails_the_save(sim, path):
     at.save(pattern(3), path).result()
     x, there = torch.ones(1000), at.tensor_copy(pattern(9), "sim:0").result()

@@ -191,11 +191,33 @@ def test_what_it_cannot_hold_is_refused_at_the_call(tree, options, message, tmp_
         at.save(tree, tmp_path / "a.pt", format="torch", **options)
 
 
-def test_a_pt_name_still_gets_safetensors_and_convert_changes_it(tmp_path):
-    at.save(tree := {"a": torch.randn(MIB * 3), "b": torch.randn(MIB * 3)}, tmp_path / "a.pt").result()
-    assert_equal(safetensors.torch.load_file(tmp_path / "a.pt"), tree)
-    assert not main(["convert", str(tmp_path / "a.pt"), str(tmp_path / "b.pt"), "--format", "torch"])
-    assert_equal(loaded((tmp_path / "b.pt").read_bytes()), tree)
+@pytest.mark.parametrize("name", ["a.pt", "a.pth", "a.ckpt", "A.PT"])
+def test_the_names_of_pytorch_choose_its_format(name, tmp_path):
+    at.save(tree := {"a": torch.randn(3)}, tmp_path / name).result()
+    assert_equal(torch.load(tmp_path / name, weights_only=True), tree)
+    at.save(tree, tmp_path / name, format="safetensors").result()
+    assert_equal(safetensors.torch.load_file(tmp_path / name), tree)
+
+
+def test_a_name_whose_format_cannot_be_written_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"\.npz"):
+        at.save({"a": np.ones(1)}, tmp_path / "a.NPZ")
+    for name in "a.npz", "a.pt", "a.npy":
+        with pytest.raises(ValueError, match="another format"):
+            at.create(tmp_path / name, {"a": ((1,), "f4")})
+    assert not list(tmp_path.iterdir())
+    at.save({"a": np.ones(1)}, tmp_path / "a.npz", format="safetensors").result()
+
+
+def test_convert_keeps_ties_and_dim_orders(tmp_path):
+    tied = torch.randn(MIB * 3)
+    tree = {"a": tied, "b": tied, "c": torch.randn(8, 64, 64, 96).to(memory_format=torch.channels_last)}
+    at.save(tree, tmp_path / "a.safetensors").result()
+    for source, dest in ("a.safetensors", "b.pt"), ("b.pt", "c.pt"), ("c.pt", "d.safetensors"):
+        assert not main(["convert", str(tmp_path / source), str(tmp_path / dest)])
+        back = torch.load(tmp_path / dest) if dest.endswith(".pt") else at.load(tmp_path / dest).result()
+        assert_equal(back, tree)
+        assert (back["a"].data_ptr(), back["c"].stride()) == (back["b"].data_ptr(), tree["c"].stride())
 
 
 def test_tied_tensors_share_a_storage(tmp_path):

@@ -32,7 +32,7 @@ def test_every_dtype_as_source_and_result(dtype):
     assert_same(result, expected)
 
 
-def test_case_6_bfloat16_is_stored_apart_from_uint16(tmp_path):
+def test_bfloat16_is_stored_apart_from_uint16(tmp_path):
     at.save({"half": on_host(VALUES).astype("bfloat16"), "bits": VALUES.astype("uint16")}, tmp_path / "x").result()
     data = (tmp_path / "x").read_bytes()
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])

@@ -12,6 +12,8 @@ import asynctensor as at
 from tests.promises.stored import sample, sequences
 from tests.support import ROOT
 
+PLUG_INS = ROOT / "tests/data/stored/plug-ins-v1"
+
 
 @pytest.fixture(params=sorted((ROOT / "tests/data/stored").glob("v*")), ids=lambda path: path.name)
 def folder(request, tmp_path):
@@ -76,3 +78,36 @@ def test_a_newer_version_is_refused_by_name(folder):
     )
     with pytest.raises(at.FormatError, match=r"format version 9.*upgrade"):
         at.load(data).result()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_root_of_a_checkpointer_for_many_ranks(tmp_path):
+    from asynctensor.integrations.dcp import Checkpointer
+    from tests.promises.stored_plug_ins import weights
+
+    def restored(step):
+        step, state = checkpointer.restore(step, out={"model": {"w": torch.zeros(4, 3)}, "step": 0}).result()
+        assert (state["model"]["w"].tolist(), state["step"]) == (weights(step).tolist(), step)
+        return step
+
+    root = shutil.copytree(PLUG_INS / "steps", tmp_path / "steps")
+    with Checkpointer(root, keep=2, keep_best=1, best_by=("loss", "min")) as checkpointer:
+        assert (checkpointer.steps(), checkpointer.metrics(10)) == ([20, 30, 10], {"loss": 0.5})
+        assert [restored(step) for step in (None, "best", 30)] == [10, 20, 30]
+        checkpointer.save(11, {"model": {"w": weights(11)}, "step": 11}).result().result()
+        assert (checkpointer.steps(), restored(None)) == ([20, 10, 11], 11)
+
+
+def test_a_run_goes_on_in_the_root_of_an_earlier_release(folder):
+    with at.Checkpointer(folder / "steps", keep=2, incremental=True) as checkpointer:
+        checkpointer.save(0, sample(3)).result().result()
+        assert checkpointer.steps() == [2, 0]
+        assert_sample(checkpointer.restore().result()[1], 3)
+
+
+def test_the_dim_orders_in_the_metadata_of_a_lightning_file():
+    from asynctensor.integrations.lightning import CheckpointIO
+    from tests.promises.stored_plug_ins import channels_last
+
+    loaded = CheckpointIO().load_checkpoint(PLUG_INS / "channels-last.ckpt")["state_dict"]["w"]
+    torch.testing.assert_close(loaded, channels_last(), check_stride=True)

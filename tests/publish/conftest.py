@@ -2,7 +2,6 @@ from typing import NamedTuple
 
 import pytest
 
-from asynctensor._formats.published import delta
 from asynctensor._stores import lease
 from tests.stores.conftest import bucket, folder, no_cloud_variables, proxy, s3  # noqa: F401
 
@@ -10,6 +9,8 @@ from tests.stores.conftest import bucket, folder, no_cloud_variables, proxy, s3 
 @pytest.fixture
 def small_segments(monkeypatch):
     """Small tensors then have several."""
+    from asynctensor._formats.published import delta  # it needs zstandard, and a conftest cannot be skipped
+
     monkeypatch.setattr(delta, "SEGMENT_BYTES", 1024)
 
 

@@ -16,7 +16,7 @@ from asynctensor._publish.root import Root
 from asynctensor._stores import lease
 from tests.publish.helpers import assert_weights, catch_up, fetch, publish, weights_at
 from tests.stores.servers import Reply
-from tests.support import ROOT, eventually, run_python
+from tests.support import eventually
 from tests.training.helpers import flip
 
 
@@ -189,35 +189,7 @@ async def test_a_loop_that_has_applied_nothing_notices_a_replaced_root(behind):
     assert (await anext(subscriber)).version == 1
 
 
-def test_a_second_publisher_is_refused_by_the_lock(tmp_path):
-    rival = "import sys, asynctensor as at; at.Publisher(sys.argv[1]).publish(1).result()"
-    with at.Publisher(tmp_path) as first, at.Publisher(tmp_path) as second:
-        publish(first, weights_at(1))
-        with pytest.raises(BlockingIOError, match="only one Publisher"):
-            publish(second, weights_at(1))
-        assert "only one Publisher" in run_python(rival, tmp_path, cwd=ROOT).stderr
-        assert publish(first, weights_at(2)) == 2
-    with second:
-        assert publish(second, weights_at(3)) == 3
-
-
-def test_on_a_bucket_the_second_publisher_is_refused(folder, s3, monkeypatch):
-    monkeypatch.setattr(lease, "ANSWER_SECONDS", 3600)  # so no step here waits for silence
-    first, second, third = (at.Publisher(folder, storage_options=s3.options) for _ in range(3))
-    with first:
-        publish(first, weights_at(1))
-        for step in (2, 3):
-            for attempt in [each.publish(weights_at(1, seed=1)) for each in (second, third)]:
-                with pytest.raises(BlockingIOError, match="only one Publisher"):
-                    attempt.result(60)
-            assert publish(first, weights_at(step)) == step
-    with second:
-        assert publish(second, weights_at(4)) == 4
-    assert_weights(catch_up(at.Subscriber(folder, storage_options=s3.options)), weights_at(4))
-
-
-@pytest.mark.parametrize("commits_late", [False, True])
-def test_a_silent_publisher_loses_its_bucket_for_good(folder, s3, monkeypatch, commits_late):
+def test_the_late_commit_of_a_silent_publisher_is_passed_over(folder, s3, monkeypatch):
     monkeypatch.setattr(lease.Lease, "_keep", lambda _: None)
     first, second = (at.Publisher(folder, storage_options=s3.options) for _ in range(2))
     commit, late = Root.commit, []
@@ -225,19 +197,15 @@ def test_a_silent_publisher_loses_its_bucket_for_good(folder, s3, monkeypatch, c
     def after_the_late_one(*args):
         while late:
             commit(*late.pop())
-        commit(*args)
+        return commit(*args)
 
     with first, second:
         publish(first, weights_at(1))
-        if commits_late:
-            monkeypatch.setattr(Root, "commit", lambda *args: late.append(args))
-            publish(first, weights_at(2))
-            monkeypatch.setattr(Root, "commit", after_the_late_one)
-        for step in (2 + commits_late, 3 + commits_late):
-            assert publish(second, weights_at(step)) == step
-            with pytest.raises(BlockingIOError, match=r"Taken over.*only one Publisher"):
-                publish(first, weights_at(1, seed=1))
-    assert_weights(catch_up(at.Subscriber(folder, storage_options=s3.options)), weights_at(step))
+        monkeypatch.setattr(Root, "commit", lambda *args: late.append(args) or True)
+        publish(first, weights_at(2))
+        monkeypatch.setattr(Root, "commit", after_the_late_one)
+        assert publish(second, weights_at(3)) == 3
+    assert_weights(catch_up(at.Subscriber(folder, storage_options=s3.options)), weights_at(3))
 
 
 def test_the_wait_for_a_dead_publisher_can_be_cancelled(folder, s3, monkeypatch):

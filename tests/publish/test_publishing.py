@@ -210,6 +210,15 @@ def test_only_the_changed_elements_cross_the_link(publisher, subscriber, device)
     assert_same(out, after)
 
 
+def test_a_full_device_still_takes_a_delta(sim, publisher, subscriber):
+    publish(publisher, before := pattern(5000))
+    out = catch_up(subscriber, None, "sim:0")
+    publish(publisher, after := np.where(np.arange(5000) % 700, before, 1))
+    sim.memory = sim.memory_in_use()
+    catch_up(subscriber, out, verify=False)
+    assert_same(out, after)
+
+
 def test_the_tree_may_change_while_it_is_written(publisher, subscriber, monkeypatch, place):
     tree = on(place, {"w": pattern(5000)})
     with held_writes(monkeypatch) as reached:
@@ -288,7 +297,7 @@ def test_a_restart_or_a_new_layout_goes_on_with_a_full_copy(tmp_path, subscriber
     assert (numbers(tmp_path, "full"), numbers(tmp_path, "delta")) == ([1, 2, 3, 4, 5], [])
 
 
-def test_a_failure_is_raised_once_and_leaves_nothing(tmp_path, publisher, subscriber, monkeypatch):
+def test_a_subscriber_follows_across_a_failed_version(tmp_path, publisher, subscriber, monkeypatch):
     publish(publisher, weights_at(0))
     out, names = catch_up(subscriber), sorted(os.listdir(tmp_path))
     with monkeypatch.context() as patch:
@@ -329,7 +338,7 @@ def test_an_old_update_cannot_turn_the_version_back(publisher, subscriber):
 def test_mistakes(tmp_path, publisher, subscriber):
     for make, error, message in [
         (partial(at.Publisher, 3), TypeError, "root must be"),
-        (partial(at.Subscriber, "http://127.0.0.1:9/root"), ValueError, "neither listed nor published"),
+        (partial(at.Subscriber, "http://127.0.0.1:9/root"), ValueError, "neither listed nor written"),
         (partial(at.Publisher, tmp_path, keep=0), ValueError, "keep"),
         (partial(at.Publisher, tmp_path, full_every=1.5), TypeError, "full_every"),
         (partial(at.Publisher, tmp_path, dtype="int8"), ValueError, "floating-point"),
@@ -343,7 +352,7 @@ def test_mistakes(tmp_path, publisher, subscriber):
     with pytest.raises(at.MismatchError) as caught:
         update.apply({"a": np.ones(2), "c": np.ones(2)}).result()
     assert (caught.value.missing, caught.value.unexpected) == (["c"], ["b"])
-    with pytest.raises(at.MismatchError, match=r"'b' is float64 \(2,\), but float32 \(2,\) in out"):
+    with pytest.raises(at.MismatchError, match="'b' has dtype float64, but float32 in out"):
         update.apply({"a": np.ones(2), "b": np.ones(2, "f4")}).result()
     publish(publisher, update.apply().result())
     with pytest.raises(ValueError, match="has only changes"):

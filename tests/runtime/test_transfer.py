@@ -74,6 +74,7 @@ class TestOnEveryLoop:
             await transfer
 
     @pytest.mark.parametrize("wait", ["shielded", "released", "context", "synchronize"])
+    @pytest.mark.usefixtures("as_if_large")
     async def test_some_waits_cancel_only_themselves(self, sim, wait):
         x = pattern(100)
         with held_stream():

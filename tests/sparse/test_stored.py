@@ -171,11 +171,12 @@ def test_a_save_that_never_runs_does_not_hold_the_table(tmp_path, monkeypatch, e
         assert keys.result(60).tolist() == [1]
 
 
-def test_only_a_whole_load_makes_a_table_and_copies_pass_it_through(tmp_path, sim):
+def test_keys_give_the_parts_of_a_table_and_copies_pass_it_through(tmp_path, sim):
     m = table(keys=[1])
     at.save({"m": m}, tmp_path / "file").result()
-    for options in ({"keys": "m.*"}, {"rename": str}):
-        assert at.load(tmp_path / "file", **options).result()["m.0/live/keys"].tolist() == [1]
+    assert at.load(tmp_path / "file", keys="m.*").result()["m.0/live/keys"].tolist() == [1]
+    for options in {}, {"like": {"M": table()}}:
+        assert at.load(tmp_path / "file", rename=str.upper, **options).result()["M"].keys().result().tolist() == [1]
     assert at.tensor_copy({"m": m}, "sim:0").result()["m"] is m
     assert [batch["m"] for batch in at.prefetch([{"m": m}], "sim:0")] == [m]
     assert m.place == "cpu"

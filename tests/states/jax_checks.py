@@ -57,7 +57,7 @@ def test_shardings_keys_and_commitment():
         assert_same(at.load(data, like=like).result(), state)
     plain = at.load(data, framework="saved").result()
     assert_same([plain["key"], plain["free"]], [state["key"], state["free"]])
-    assert at.load(data).result()["key"].tolist() == jax.random.key_data(state["key"]).tolist()
+    assert at.load(data, framework="numpy").result()["key"].tolist() == jax.random.key_data(state["key"]).tolist()
     with pytest.raises(at.MismatchError, match="'key' has impl 'rbg', but 'unsafe_rbg' in like"):
         at.load(data, like=state.copy({"key": jax.random.key(0, impl="unsafe_rbg")})).result()
 

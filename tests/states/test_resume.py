@@ -11,9 +11,9 @@ from accelerate import Accelerator
 
 import asynctensor as at
 from asynctensor.integrations.accelerate import load_state, state_of
-from tests.support import ROOT
+from tests.support import ONE_THREAD, ROOT
 
-ENVIRONMENT = {
+ENVIRONMENT = ONE_THREAD | {
     "JAX_PLATFORMS": "cpu",
     "XLA_FLAGS": "--xla_force_host_platform_device_count=4",
     "TORCHDYNAMO_DISABLE": "1",  # torchao would compile its step, which takes a minute and a C++ compiler
@@ -47,7 +47,7 @@ def test_a_state_that_does_not_fit_the_accelerator_changes_nothing():
     state, (accelerator, models) = state_of(prepared(2, 3, 4)[0]), prepared(2, 5)
     before = models[0].weight.clone()
     with pytest.raises(
-        at.MismatchError, match=r"(?s)models: 3 saved, but 2 here.*'models.1.weight' has shape \(3, 2\)"
+        at.MismatchError, match=r"(?s)'models.1.weight' has shape \(3, 2\).*models: 3 saved, but 2 here"
     ):
         load_state(accelerator, state)
     assert torch.equal(models[0].weight, before)

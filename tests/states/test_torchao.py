@@ -39,7 +39,7 @@ def test_quantized_weights_come_back_in_every_way(config):
     assert not torch.equal(other["weight"].scale, state["weight"].scale)
     assert at.load(data, out=other).result()["weight"] is other["weight"]
     assert_same(other["weight"], state["weight"])
-    assert isinstance(at.load(data).result()["weight"]["scale"], np.ndarray)
+    assert isinstance(at.load(data, framework="numpy").result()["weight"]["scale"], np.ndarray)
 
 
 @pytest.mark.parametrize("role", ["out", "like"])

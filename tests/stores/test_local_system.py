@@ -10,6 +10,7 @@ import pytest
 
 import asynctensor as at
 from asynctensor._io.write.folder_lock import LOCK_NAME
+from asynctensor._stores.local.file_lock import FileLock
 from asynctensor._stores.local.path import LocalPath
 from tests.support import MIB, eventually, noise, run_python, skip_without_direct_io
 
@@ -119,7 +120,9 @@ def test_transfers_that_wait_at_fifos_hold_up_no_file(tmp_path, path):
 
 def test_saves_that_wait_for_a_lock_hold_up_no_file(tmp_path, path):
     folders = [LocalPath(str(tmp_path / str(name))) for name in range(50)]
-    unlocks = [each.make_folder(durable=False) and each.child(LOCK_NAME).lock(temporary=True)[1] for each in folders]
+    for each in folders:
+        each.make_folder(durable=False)
+    locks = [FileLock(each.child(LOCK_NAME).path, each.name, temporary=True) for each in folders]
     waiting = [at.save(TREE, each.path, shard_bytes=1, durable=False) for each in folders]
     try:
         assert at.load(path).result(60).keys() == TREE.keys()
@@ -127,8 +130,8 @@ def test_saves_that_wait_for_a_lock_hold_up_no_file(tmp_path, path):
         eventually(waiting[0].done)
         assert not any(each.done() for each in waiting[1:])
     finally:
-        for unlock in unlocks:
-            unlock()
+        for lock in locks:
+            lock.release()
     for each in waiting[1:]:
         each.result(60)
     assert [len(each.list()) for each in folders] == [0] + [3] * 49

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import asynctensor as at
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 PROGRAM = """
 import atexit, json, sys
@@ -77,3 +77,12 @@ def test_a_save_that_starts_as_the_program_ends_is_stored(python, case, s3, fold
         assert step == 1
         assert np.array_equal(loaded["w"], np.arange(2_500_000))
         assert np.array_equal(restored["w"], loaded["w"])
+
+
+def test_a_program_that_ends_without_closing_frees_its_bucket(s3, folder):
+    code = "import json, sys, asynctensor as at\n"
+    code += "(kept := at.Checkpointer(sys.argv[1], storage_options=json.loads(sys.argv[2]))).save(1, {})"
+    done = run_python(code, folder, json.dumps(s3.options), cwd=ROOT)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert s3.get(f"{folder}/.checkpointer.lock").startswith(b"free")
+    assert at.Checkpointer(folder, storage_options=s3.options).steps() == [1]

@@ -94,7 +94,7 @@ async def test_a_manifest_that_arrives_after_its_save_has_failed_finds_its_files
 
 
 def test_a_web_server_is_not_taken_for_a_run_without_checkpoints(web):
-    with pytest.raises(ValueError, match="neither listed nor saved"):
+    with pytest.raises(ValueError, match="neither listed nor written"):
         at.Checkpointer(f"{web.url}/run")
 
 

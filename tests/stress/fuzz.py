@@ -5,7 +5,6 @@ The only outcomes allowed are a value and a FormatError. Each input follows from
 """
 
 import argparse
-import contextlib
 import datetime
 import io
 import json
@@ -36,8 +35,8 @@ from asynctensor._formats.checkpoint import dcp_metadata, manifest
 from asynctensor._formats.paddle import record as paddle_record
 from asynctensor._formats.safetensors import shard_index
 from asynctensor._formats.unreadable import refusal_of
-from asynctensor._io.read import discover, step_folder
-from asynctensor._io.read.catalog import Catalog, OpenFile
+from asynctensor._io.sources import discover, step_folder
+from asynctensor._io.sources.catalog import Catalog, OpenFile
 from asynctensor._stores.file_object import BytesSource
 from asynctensor._trees.walk import PLAIN_TYPES, flatten, unflatten
 from asynctensor.layout._dtypes import from_numpy
@@ -176,9 +175,8 @@ def read_everything(data: bytes, siblings: dict[str, bytes] | None = None) -> No
         assert all(type(dim) is int and dim >= 0 for dim in table.shapes[row])
         assert math.prod(table.shapes[row]) < 2**32
         stored_bytes(table, row, file)
-    for _, check in table.unchecked:
-        with contextlib.suppress(FormatError):
-            check(file)
+    for crc in table.crcs:
+        assert 0 <= crc.offset < crc.offset + crc.nbytes <= file.size
     for name in list(table.unreadable)[:2]:
         str(refusal_of(table, name, "", "{!r}")).encode()
     if table.tree is not None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from asynctensor._engine.region import Region
 from asynctensor._formats.checkpoint import dcp_metadata
 from asynctensor._formats.table import Table
-from asynctensor._io.read import dcp_folder
-from asynctensor._io.read.catalog import OpenFile
-from asynctensor._io.read.chunked import overlaps
+from asynctensor._io.sources import dcp_folder
+from asynctensor._io.sources.catalog import OpenFile
+from asynctensor._io.sources.chunked import overlaps
 from asynctensor._stores.file_object import BytesSource
 from asynctensor._trees.walk import unflatten
 from tests.formats.reading import Bytes, stored_bytes, table_of
@@ -36,9 +36,9 @@ def read_folder(folder: dict[str, bytes], changed: str, data: bytes) -> None:
         whole, count = catalog.stored(row), 0
         for each in overlaps(table.details[row].chunked, whole, Region(whole.place, 0, shape, None, whole.dtype)):
             source = files[each.box.file].source
-            stored = each.stored(
-                whole.dtype, *(each.box.locate(source) if each.box.locate else (each.box.offset, None))
-            )
+            offset, detail, crcs = each.box.locate(source) if each.box.locate else (each.box.offset, None, ())
+            stored = each.stored(whole.dtype, offset, detail)
+            assert all(0 <= crc.offset < crc.offset + crc.nbytes <= source.size for crc in crcs)
             assert 0 <= stored.bounds()[0] < stored.bounds()[1] <= source.size
             assert 0 <= each.target.bounds()[0] < each.target.bounds()[1] <= whole.nbytes
             count += stored.size

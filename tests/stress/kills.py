@@ -18,7 +18,7 @@ from tests.support import KIB
 def write_until_killed(scenario, first, report):
     try:
         for version in count(first):
-            scenario.write(scenarios.on_device(version))
+            scenario.write(scenario.state(version))
             os.write(report, b".")
     except BaseException:
         traceback.print_exc()

@@ -4,35 +4,22 @@ import asyncio
 import io
 import os
 
-import numpy as np
-
 import asynctensor as at
 from tests.support import MIB
-
-
-def state(version):
-    """Over a MiB, so that it runs on the lanes. "frozen" lets an incremental checkpoint link a file."""
-    values = np.arange(200_000, dtype=np.int32)
-    return {"frozen": values, "a": values + version, "b": (values[:120_000] * version).reshape(400, 300).T}
+from tests.writers import adapters
+from tests.writers.adapters import state_of as state
+from tests.writers.adapters import version_of
 
 
 def on_device(version):
     return at.tensor_copy(state(version), "sim:0").result(60) if version % 2 else state(version)
 
 
-def version_of(tree):
-    """Fails unless the tree is wholly one version."""
-    tree = at.tensor_copy(tree, "cpu", framework="numpy").result(60)
-    version = int(tree["a"][0])
-    assert tree.keys() == state(version).keys()
-    assert all(np.array_equal(tree[name], expected) for name, expected in state(version).items()), "a mixed state"
-    return version
-
-
 class Save:
     """`write` puts each transfer that it starts in `self.running`, for a test to cancel."""
 
     writes = True
+    takes_devices = True  # arrays on the simulated device, which are not PyTorch's
 
     def __init__(self, folder):
         self.folder, self.path = folder, os.path.join(folder, "state")
@@ -41,6 +28,9 @@ class Save:
     def started(self, transfer):
         self.running.append(transfer)
         return transfer
+
+    def state(self, version):
+        return on_device(version) if self.takes_devices else state(version)
 
     def prepare(self):
         self.write(state(0))
@@ -109,6 +99,72 @@ class CheckpointAgain(Checkpoint):
         return 1
 
 
+class Adapted(Save):
+    """A writer of the contract."""
+
+    adapter: type
+
+    def step_after(self, steps):
+        return max(steps, default=0) + 1
+
+    def write(self, tree):
+        with self.adapter(self.path) as job:
+            job.save(self.step_after(job.kept()), tree)
+
+    def read_newest(self):
+        return version_of(self.adapter(self.path).read())
+
+
+class Publish(Adapted):
+    """The second version has a delta too."""
+
+    adapter = adapters.Publisher
+
+    def prepare(self):
+        super().write(state(0))
+
+    def write(self, tree):
+        with at.Publisher(self.path, full_every=1, keep=1) as publisher:
+            for _ in range(2):
+                self.started(self.started(publisher.publish(tree)).result(60)).result(60)
+
+
+class Lightning(Adapted):
+    adapter = adapters.Lightning
+
+
+class DcpWriter(Adapted):
+    takes_devices = False
+    adapter = adapters.DcpWriter
+
+
+class DcpSteps(Adapted):
+    takes_devices = False
+    adapter = adapters.DcpCheckpointer
+
+    def read(self):
+        job = self.adapter(self.path)
+        with job.make() as checkpointer:
+            for step in checkpointer.steps():  # whatever is listed is whole
+                version_of(job.restore(checkpointer, step)[1])
+        return self.read_newest()
+
+
+class DcpStepAgain(DcpSteps):
+    def step_after(self, steps):
+        return 1
+
+
+class Trainer(Adapted):
+    takes_devices = False
+    adapter = adapters.Trainer
+
+    def read(self):
+        for step in self.adapter(self.path).kept():  # likewise
+            version_of(at.load(os.path.join(self.path, f"checkpoint-{step}/model.safetensors")).result(60))
+        return self.read_newest()
+
+
 class Load(Shards):
     """Its `write` only reads, so what is stored stays version 0."""
 
@@ -134,5 +190,6 @@ class Receive(Load):
         self.got = await at.receive(file, "sim:1")
 
 
-WRITERS = [Save, Shards, ShardsOverOneFile, Create, Checkpoint, CheckpointAgain]
-ALL = [*WRITERS, Load, Receive]
+CANCELLABLE = [Save, Shards, ShardsOverOneFile, Create, Checkpoint, CheckpointAgain, Publish]
+WRITERS = [*CANCELLABLE, Lightning, DcpWriter, DcpSteps, DcpStepAgain, Trainer]
+READERS = [Load, Receive]

@@ -131,7 +131,7 @@ class Operations:
 
     async def moved_memory(self):
         """The first copy holds back the second until the array has moved."""
-        gate, array, go = np.ones(3), np.ones(50_000), threading.Event()
+        gate, array, go = np.ones(3), np.ones(150_000), threading.Event()
         try:
             at.tensor_copy(np.ones(3), out=gate, progress=lambda *_: go.wait())
             copy = at.tensor_copy([gate, array], self.place())

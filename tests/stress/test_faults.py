@@ -17,7 +17,10 @@ from tests.support import KIB, eventually
 SYSTEM_CALLS = (
     "open close dup stat fstat fchown fchmod preadv pwritev fsync link replace rename unlink mkdir rmdir listdir"
 )
+# The other calls are made by the sinks and the locks, which all writers share.
+CALLS_OF_A_LAYOUT = "open pwritev fsync replace rename unlink mkdir rmdir listdir"
 DEVICE_CALLS = "allocate create_stream record_event wait_event synchronize_event copy copy_many copy_strided pin"
+EXCLUSIVE = [scenarios.Checkpoint, scenarios.DcpSteps, scenarios.Publish]
 ALWAYS_HAPPEN = ("close", "synchronize_event")  # these report a failure only after they have had their effect
 
 
@@ -59,7 +62,8 @@ def at_every_call(kind, tmp_path, wire, action, expected):
     failures, threads = 0, threading.active_count()
     for position in count():
         (folder := tmp_path / str(position)).mkdir()
-        scenario, tree = kind(str(folder)), scenarios.on_device(1)
+        scenario = kind(str(folder))
+        tree = scenario.state(1)
         scenario.prepare()
         scenario.running.clear()
         before = descriptors()
@@ -92,15 +96,16 @@ def at_every_call(kind, tmp_path, wire, action, expected):
     assert threading.active_count() <= threads + 80
 
 
-@pytest.mark.parametrize("kind", [each for each in scenarios.ALL if each is not scenarios.Receive])
+@pytest.mark.parametrize("kind", [*scenarios.WRITERS, scenarios.Load])
 def test_each_system_call_fails(kind, tmp_path, monkeypatch, sim):
     def fail(_):
         raise OSError(errno.EIO, "Input/output error")
 
-    at_every_call(kind, tmp_path, Tripwire(monkeypatch, os, SYSTEM_CALLS), fail, OSError)
+    calls = CALLS_OF_A_LAYOUT if issubclass(kind, scenarios.Adapted) else SYSTEM_CALLS
+    at_every_call(kind, tmp_path, Tripwire(monkeypatch, os, calls), fail, OSError)
 
 
-@pytest.mark.parametrize("kind", scenarios.ALL)
+@pytest.mark.parametrize("kind", [each for each in scenarios.WRITERS + scenarios.READERS if each.takes_devices])
 def test_each_device_call_fails(kind, tmp_path, monkeypatch, sim):
     def fail(_):
         raise RuntimeError("the driver said no")
@@ -108,7 +113,7 @@ def test_each_device_call_fails(kind, tmp_path, monkeypatch, sim):
     at_every_call(kind, tmp_path, Tripwire(monkeypatch, sim, DEVICE_CALLS), fail, at.DeviceError)
 
 
-@pytest.mark.parametrize("kind", scenarios.ALL)
+@pytest.mark.parametrize("kind", scenarios.CANCELLABLE + scenarios.READERS)
 def test_cancelled_at_each_chunk(kind, tmp_path, monkeypatch, sim):
     def cancel(scenario):
         eventually(lambda: scenario.running)
@@ -128,7 +133,7 @@ def rival():
 
 
 @pytest.mark.parametrize("ours", ["write", "read"])
-@pytest.mark.parametrize("kind", [scenarios.Save, scenarios.Shards, scenarios.ShardsOverOneFile, scenarios.Checkpoint])
+@pytest.mark.parametrize("kind", [scenarios.Save, scenarios.Shards, scenarios.ShardsOverOneFile, *EXCLUSIVE])
 def test_another_process_saves_before_each_system_call(kind, ours, tmp_path, monkeypatch, rival):
     wire = Tripwire(monkeypatch, os, "open link replace unlink listdir")
     for position in count():
@@ -146,6 +151,6 @@ def test_another_process_saves_before_each_system_call(kind, ours, tmp_path, mon
         if wire.tripped is None:
             break
         outcome = rival.outcome()
-        assert outcome == "saved" or (kind, ours, outcome) == (scenarios.Checkpoint, "write", "BlockingIOError")
+        assert outcome == "saved" or (kind in EXCLUSIVE and (ours, outcome) == ("write", "BlockingIOError"))
         assert scenario.read() in ([2] if ours == "read" else [1, 2]), f"call {position}, {wire.tripped}"
     assert position > 0

@@ -13,7 +13,7 @@ def run(module, *arguments):
     return done.stdout
 
 
-def test_case_13_a_killed_writer_leaves_the_old_or_the_new_state():
+def test_a_killed_writer_leaves_the_old_or_the_new_state():
     assert run("kills", "--kills", "48").startswith("48 kills")
 
 

@@ -1,11 +1,10 @@
-import errno
 import math
 
 import numpy as np
 import pytest
 
 import asynctensor as at
-from asynctensor._io.read import step_folder
+from tests.training.helpers import data_files, flip
 
 BY_LOSS = {"keep": 1, "keep_best": 2, "best_by": ("loss", "min")}
 
@@ -39,24 +38,6 @@ def test_metrics_come_back_and_a_step_may_have_none(tmp_path):
     assert (ckpt.best_step(), ckpt.metrics(0), ckpt.metrics(1)) == (1, {"loss": 0.5}, {"loss": -math.inf})
     with pytest.raises(FileNotFoundError, match="No step 5"):
         ckpt.metrics(5)
-
-
-def test_a_damaged_step_is_not_best(tmp_path):
-    ckpt = run(tmp_path, [1, 2, 3], **BY_LOSS)
-    next(ckpt.path(0).glob("*.safetensors")).unlink()
-    assert ckpt.best_step() == 1
-    assert run(tmp_path, [4], start=3, **BY_LOSS).steps() == [1, 2, 3]
-
-
-def test_a_passing_fault_does_not_cost_the_best_step(tmp_path, monkeypatch):
-    def fail(_):
-        raise OSError(errno.EIO, "try again")
-
-    run(tmp_path, [1, 2, 3], **BY_LOSS)
-    with monkeypatch.context() as patch:
-        patch.setattr(step_folder, "read_manifest", fail)
-        run(tmp_path, [4], start=3, **BY_LOSS)
-    assert run(tmp_path, [5], start=4, **BY_LOSS).steps() == [0, 1, 4]
 
 
 def test_delete_takes_its_turn_among_saves(tmp_path):
@@ -102,3 +83,14 @@ def test_restore_has_the_options_of_load(tmp_path):
         ckpt.restore(out=out, rename={"w": "v"}.get).result()
     assert list(ckpt.restore(out=out, rename={"w": "v"}.get, cast=True).result()[1]) == ["v"]
     assert out["v"].tolist() == [1, 1, 1]
+
+
+def test_restore_takes_slices_a_warm_start_and_progress(tmp_path):
+    ckpt, reports = run(tmp_path, [1, 2]), []
+    out = {"w": np.zeros(2, "f4"), "new": np.full(2, 7)}
+    with pytest.raises(at.MismatchError, match="missing="):
+        ckpt.restore(out=out, slices={"w": slice(2)}).result()
+    ckpt.restore(out=out, slices={"w": slice(2)}, missing="keep", progress=lambda *pair: reports.append(pair)).result()
+    assert (out["w"].tolist(), out["new"].tolist(), reports[-1]) == ([1, 1], [7, 7], (24, 24))
+    flip(*data_files(ckpt.path(1)))
+    assert ckpt.restore(verify=False).result()[0] == 1

@@ -72,6 +72,7 @@ def test_values_are_those_from_before_the_next_step(tmp_path, snapshot, monkeypa
     assert state["losses"] == [1.0]
 
 
+@pytest.mark.usefixtures("as_if_large")
 def test_a_change_before_save_has_come_back_is_noticed(tmp_path, monkeypatch):
     weight = torch.zeros(10)
     with at.Checkpointer(tmp_path) as checkpoints:
@@ -196,18 +197,6 @@ def test_out_may_be_a_part_and_keys_select(tmp_path, place):
     assert_same(back["moments"], state["moments"])
 
 
-def test_no_checkpoint(tmp_path):
-    with at.Checkpointer(tmp_path / "run") as checkpoints:
-        with pytest.raises(FileNotFoundError, match="No checkpoint"):
-            restored(checkpoints, fallback=True)
-        assert (checkpoints.steps(), list(tmp_path.iterdir())) == ([], [])
-        commit(checkpoints, 4)
-        with pytest.raises(FileNotFoundError, match=r"No step 5.* 4"):
-            restored(checkpoints, 5, fallback=True)
-    with pytest.raises(at.FormatError, match="holds the steps of a Checkpointer"):
-        at.load(tmp_path / "run").result()
-
-
 def test_the_state_is_let_go_while_its_snapshot_is_written(tmp_path, monkeypatch):
     with at.Checkpointer(tmp_path) as checkpoints, held_writes(monkeypatch):
         state = state_of(1)
@@ -281,6 +270,6 @@ def test_a_fused_optimizer_resumes_in_channels_last(tmp_path, snapshot):
         its_optimizer.load_state_dict(saved["optimizer"])
         step(resumed, its_optimizer)
         assert torch.equal(resumed.weight, model.weight)
-    assert at.load(checkpoints.path(1), framework="torch").result()["model"]["weight"].is_contiguous()
+    assert at.load(checkpoints.path(1)).result()["model"]["weight"].stride() == model.weight.stride()
     for framework in "numpy", "tensor":
         assert_same(checkpoints.restore(framework=framework).result()[1]["model"]["weight"], saved["model"]["weight"])

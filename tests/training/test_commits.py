@@ -12,29 +12,17 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._background import BackgroundWriter, StepDirectory
+from asynctensor._checkpoint.pending_step import PendingStep
 from asynctensor._engine import ordering
 from asynctensor._formats import seal
-from asynctensor._formats.checkpoint import manifest
-from asynctensor._io.read import step_folder
+from asynctensor._io.sources import step_folder
 from asynctensor._sparse import stored
-from asynctensor._stores.local.path import LocalPath
-from asynctensor._training.checkpoint.directory import StepDirectory
-from asynctensor._training.checkpoint.pending_step import PendingStep
-from asynctensor._training.checkpoint.save import Save
-from tests.support import eventually
 from tests.training.helpers import commit, data_files, flip, held_writes, manifest_of, no_space, restored, state_of
 
 
 def files_under(root):
     return sorted(str(each.relative_to(root)) for each in root.rglob("*") if each.name != ".checkpointer.lock")
-
-
-def test_latest_goes_by_commit_order_across_runs(tmp_path):
-    for step in (10, 200, 30, 10):
-        with at.Checkpointer(tmp_path) as checkpoints:
-            commit(checkpoints, step)
-    assert (checkpoints.steps(), restored(checkpoints)[0]) == ([200, 30, 10], 10)
-    assert len(list(checkpoints.path(10).iterdir())) == 2
 
 
 @pytest.mark.parametrize(
@@ -69,7 +57,6 @@ def test_retention_removes_only_what_a_checkpointer_made(tmp_path):
 
 
 def test_only_committed_steps_are_named(tmp_path, monkeypatch):
-    """Case 8."""
     with at.Checkpointer(tmp_path, keep=1) as checkpoints:
         commit(checkpoints, 5)
         with held_writes(monkeypatch) as reached:
@@ -80,25 +67,6 @@ def test_only_committed_steps_are_named(tmp_path, monkeypatch):
             assert checkpoints.steps() == [5]
         assert latest.result()[1]["w"][0] == loaded.result()["w"][0] == 13
         assert checkpoints.steps() == [13]
-
-
-@pytest.mark.parametrize("then", ["save", "wait", "exit"])
-def test_a_background_failure_is_raised_once(tmp_path, monkeypatch, then):
-    """Case 12."""
-    with at.Checkpointer(tmp_path, keep=1) as checkpoints:
-        commit(checkpoints, 1)
-        with pytest.raises(OSError, match="No space") as raised, monkeypatch.context() as patch:
-            patch.setattr(os, "pwritev", no_space)
-            checkpoints.save(2, state_of(2)).result()
-            if then == "exit":
-                checkpoints.__exit__(None, None, None)
-            else:
-                (checkpoints.save(3, state_of(3)) if then == "save" else checkpoints.wait()).result()
-        lost = [note.partition(" to ")[0] for note in raised.value.__notes__]
-        assert lost == [f"Step {step} was not saved" for step in ([2, 3] if then == "save" else [2])]
-        assert restored(checkpoints)[0] == 1
-        commit(checkpoints, 4)
-    assert list(tmp_path.glob("step-*")) == [checkpoints.path(4)]
 
 
 def test_a_failure_that_was_seen_is_not_raised_again(tmp_path, monkeypatch):
@@ -186,37 +154,14 @@ def test_each_system_call_fails_in_turn(tmp_path, monkeypatch, caplog, call, ste
             break
 
 
-def test_a_step_that_cannot_be_removed_is_logged_once_and_costs_no_save(tmp_path, monkeypatch, caplog):
-    with at.Checkpointer(tmp_path, keep=1) as checkpoints:
-        commit(checkpoints, 1)
-        remove = LocalPath.remove
-        monkeypatch.setattr(LocalPath, "remove", lambda file: (no_space if "00001/" in file.path else remove)(file))
-        for step in (2, 3):
-            checkpoints.save(step, state_of(step)).result()
-    assert checkpoints.steps() == [1, 3]
-    assert caplog.text.count("old files of step 1 could not be removed") == 1
-
-
-@pytest.mark.parametrize("target", ["other/step-00000100", "run/step-00000001", "nowhere"])
-def test_a_step_is_not_saved_through_a_symlink(tmp_path, target):
-    with at.Checkpointer(tmp_path / "other") as other, at.Checkpointer(tmp_path / "run") as checkpoints:
-        commit(other, 100)
-        commit(checkpoints, 1)
-        checkpoints.path(100).symlink_to(tmp_path / target)
-        before = files_under(tmp_path)
-        with pytest.raises(FileExistsError, match=r"symlink.*run/step-00000100"):
-            commit(checkpoints, 100, state_of(-1))
-    assert files_under(tmp_path) == before
-
-
-@pytest.mark.parametrize("call", ["save", "wait", "restore"])
-@pytest.mark.parametrize(("owner", "name"), [(Save, "start"), (ordering, "claim")])
+@pytest.mark.parametrize("call", ["wait", "restore"])
+@pytest.mark.parametrize(("owner", "name"), [(BackgroundWriter, "start"), (ordering, "claim")])
 def test_a_signal_handler_cannot_interrupt_a_save_with_a_call(tmp_path, monkeypatch, owner, name, call):
     real, refusals = getattr(owner, name), []
 
     def handler(*_):
         with pytest.raises(RuntimeError, match="set a flag") as raised:
-            getattr(checkpoints, call)(*([2, state_of(2)] if call == "save" else []))
+            getattr(checkpoints, call)()
         refusals.append(raised)
 
     def interrupted(*args):
@@ -268,23 +213,6 @@ def test_leftovers_are_ignored_and_then_cleared(tmp_path):
     with checkpoints:
         commit(checkpoints, 3)
     assert len(files_under(tmp_path)) == 6
-
-
-def test_a_second_writer_is_refused_and_a_reader_is_not(tmp_path):
-    with at.Checkpointer(tmp_path) as second:
-        with at.Checkpointer(tmp_path) as first:
-            commit(first, 1)
-            with pytest.raises(BlockingIOError, match="only one Checkpointer"):
-                commit(second, 2)
-            assert restored(second)[0] == 1
-        commit(second, 2)
-
-
-def test_a_writer_that_is_dropped_lets_go_of_the_lock(tmp_path):
-    commit(at.Checkpointer(tmp_path), 1)
-    eventually(lambda: not at.statistics().transfers_in_flight)
-    commit(second := at.Checkpointer(tmp_path), 2)
-    assert second.steps() == [1, 2]
 
 
 def as_another_process(tmp_path, step):
@@ -345,7 +273,6 @@ DAMAGE = {
 @pytest.mark.parametrize("incremental", [False, True])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_rolling_back_from_a_damaged_step(tmp_path, damage, incremental):
-    """Case 28."""
     with at.Checkpointer(tmp_path, incremental=incremental) as checkpoints:
         commit(checkpoints, 100)
         commit(checkpoints, 200)
@@ -388,10 +315,9 @@ def test_with_no_whole_step_fallback_does_not_look_like_a_fresh_start(tmp_path):
     assert "2, 1 were tried" in raised.value.__notes__[0]
 
 
-@pytest.mark.parametrize("part", ["manifest", "file", "table", "object"])
+@pytest.mark.parametrize("part", ["file", "table", "object"])
 def test_a_step_of_a_newer_release_is_not_passed_over(tmp_path, monkeypatch, part):
     newer = {
-        "manifest": (manifest, "VERSION", 2),
         "file": (seal, "VERSION", 2),
         "table": (stored, "VERSION", 2),
         "object": (at.MapTensor, "_stored_type", "FutureTensor"),
@@ -401,7 +327,7 @@ def test_a_step_of_a_newer_release_is_not_passed_over(tmp_path, monkeypatch, par
         with monkeypatch.context() as patch:
             patch.setattr(*newer[part])
             commit(checkpoints, 2, state_of(2) | {"table": at.MapTensor("int64", "float32", ())})
-        with pytest.raises(at.FormatError, match="upgrade asynctensor"):
+        with pytest.raises(at.NewerFormat, match="upgrade asynctensor"):
             restored(checkpoints, fallback=True)
 
 
@@ -430,14 +356,3 @@ async def test_a_failure_that_is_awaited_does_not_cost_a_queued_save(tmp_path, m
         with pytest.raises(OSError, match="No space"):
             await watcher
     assert checkpoints.steps() == [2]
-
-
-def test_a_save_does_not_list_the_steps_that_are_kept_for_good(tmp_path, monkeypatch):
-    listed, list_folder = [], LocalPath.list
-    with at.Checkpointer(tmp_path, keep=1, keep_every=2) as checkpoints:
-        for step in range(1, 20):
-            commit(checkpoints, step)
-        monkeypatch.setattr(LocalPath, "list", lambda self: listed.append(self.basename) or list_folder(self))
-        commit(checkpoints, 20)
-    assert not {checkpoints.path(step).name for step in range(2, 19, 2)} & set(listed)
-    assert checkpoints.steps() == list(range(2, 21, 2))

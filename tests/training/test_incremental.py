@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._checkpoint import content_hash
 from asynctensor._formats.checkpoint import manifest
 from asynctensor._runtime.job import Job
-from asynctensor._training.checkpoint import content_hash
 from asynctensor._trees.objects import KEPT, revivers
 from tests.support import KIB, MIB, assert_same, noise
 from tests.training.helpers import commit, data_files, flip, held_writes, manifest_of, new_bytes, no_space, on, restored

@@ -296,3 +296,10 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
     for batch in (*at.prefetch([{"x": packed}], "sim:0"), at.tensor_copy({"x": packed}, "sim:0").result()):
         assert {str(each.place) for each in (batch["x"].data, batch["x"].sorted_indices)} == {"sim:0"}
         assert torch.equal(batch["x"].batch_sizes, packed.batch_sizes)
+
+
+def test_the_framework_of_the_batches_can_be_chosen():
+    (batch,) = at.prefetch([{"x": np.arange(3)}], "cpu", framework="torch")
+    assert (type(batch["x"]).__module__, batch["x"].tolist()) == ("torch", [0, 1, 2])
+    with pytest.raises(ValueError, match="framework"):
+        at.prefetch([], "cpu", framework="tourch")

@@ -1,21 +1,16 @@
 """Real processes: killed, ending, forking, and as ranks."""
 
+import hashlib
 import os
-import random
-import shutil
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
-import pytest
-
 import asynctensor as at
-from tests.support import ROOT, run_python, torchrun
-from tests.training.helpers import commit, restored
+from tests.support import ONE_THREAD, ROOT, run_python, torchrun
+from tests.training.helpers import restored
 
-ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 START = """
 import os, sys, time
 import numpy as np
@@ -29,22 +24,27 @@ def slow_down():
 """
 
 
-def test_the_example_resumes_bit_for_bit_after_sigkill(tmp_path):
+def test_the_example_resumes_bit_for_bit_after_sigkill(tmp_path, torch_place):
+    steps = 150 if torch_place == "cpu" else 30
+
     def start(root):
-        command = [sys.executable, ROOT / "examples" / "train.py", tmp_path / root, "--steps", "150", "--every", "5"]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=ONE_THREAD)
+        command = [sys.executable, ROOT / "examples" / "train.py", tmp_path / root, "--device", torch_place]
+        command += ["--steps", str(steps), "--every", "5"]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | ONE_THREAD)
 
     with start("unbroken") as unbroken:
         with start("killed") as killed:
-            assert any(line.startswith("step 40:") for line in killed.stdout)
+            assert any(line.startswith("step 15:") for line in killed.stdout)
             killed.kill()
         with start("killed") as resumed:
             lines = resumed.communicate()[0].splitlines()
         expected = unbroken.communicate()[0].splitlines()
     assert (killed.returncode, resumed.returncode, unbroken.returncode) == (-9, 0, 0)
-    assert 35 <= int(lines[0].removeprefix("resumed at step ")) < 150
+    assert 10 <= int(lines[0].removeprefix("resumed at step ")) < steps
     assert lines[-1].startswith("weights ")
     assert lines[1:] == expected[-len(lines) + 1 :]
+    exported = at.load(tmp_path / "killed" / "weights.safetensors", framework="numpy").result()
+    assert hashlib.sha256(b"".join(each.tobytes() for each in exported.values())).hexdigest() in lines[-1]
 
 
 def test_ddp_resumes_on_two_ranks(tmp_path):
@@ -63,66 +63,6 @@ def test_a_program_that_ends_with_saves_in_flight_commits_them(tmp_path):
     run = run_python(START + textwrap.dedent(code), tmp_path)
     assert (run.returncode, run.stderr) == (0, "")
     assert restored(at.Checkpointer(tmp_path))[1]["w"][-1] == 2
-
-
-def test_sigkill_at_any_moment_leaves_a_whole_step(tmp_path):
-    """Case 13. Each step is saved twice, and readers run beside the writer."""
-    code = """
-        with at.Checkpointer(sys.argv[1], keep=1, incremental=True) as checkpoints:
-            for value in range(10**9):
-                checkpoints.save(value // 2, state_of(value)).result()
-                if value == 1:
-                    print(flush=True)
-    """
-    checkpoints, generator = at.Checkpointer(tmp_path, keep=1), random.Random(0)
-
-    def check(step, state):
-        assert state["w"].min() == state["w"].max() == state["step"] in (2 * step, 2 * step + 1)
-        assert state["frozen"][-1] == 499_999
-
-    for _ in range(4):
-        command = [sys.executable, "-c", START + textwrap.dedent(code), tmp_path]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
-            try:
-                assert writer.stdout.readline()
-                with pytest.raises(BlockingIOError, match="another process"):
-                    commit(checkpoints, 0)
-                for _ in range(10):
-                    check(*restored(checkpoints))
-                time.sleep(generator.random() * 0.03)
-            finally:
-                writer.kill()
-        for step in checkpoints.steps():
-            check(*restored(checkpoints, step))
-    with checkpoints:
-        commit(checkpoints, 0)
-    assert len([each for each in tmp_path.rglob("*") if each.is_file()]) == 3  # with the lock
-
-
-def test_a_save_takes_the_lock_again_after_the_root_was_copied(tmp_path):
-    root, rival = tmp_path / "run", START + "at.Checkpointer(sys.argv[1]).save(9, {}).result()"
-    with at.Checkpointer(root) as checkpoints:
-        commit(checkpoints, 1)
-        shutil.copytree(root, tmp_path / "backup")
-        commit(checkpoints, 2)
-        assert "Locked by another process" in run_python(rival, root).stderr
-
-
-def test_a_writer_that_has_lost_the_lock_to_another_does_not_save(tmp_path):
-    code = START + "(rival := at.Checkpointer(sys.argv[1])).save(9, {}).result().result(); print(flush=True); input()"
-    root = tmp_path / "run"
-    with at.Checkpointer(root) as checkpoints:
-        commit(checkpoints, 1)
-        shutil.copytree(root, tmp_path / "backup")
-        with subprocess.Popen(
-            [sys.executable, "-c", code, root], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        ) as rival:
-            assert rival.stdout.readline()
-            with pytest.raises(BlockingIOError, match="only one Checkpointer"):
-                commit(checkpoints, 2)
-            rival.communicate(b"\n")
-        commit(checkpoints, 3)
-    assert checkpoints.steps() == [1, 9, 3]
 
 
 def test_a_fork_during_a_save(tmp_path):

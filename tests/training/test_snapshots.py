@@ -10,14 +10,16 @@ import pytest
 import torch
 
 import asynctensor as at
+from asynctensor._background import fence, host_memory, spare_memory
+from asynctensor._background import reserved as snapshot
 from asynctensor._devices.context import channels_of
 from asynctensor._engine.plans import write as write_plan
 from asynctensor._interop.frameworks.registry import TENSOR
 from asynctensor._runtime.settings import cpu_quota
-from asynctensor._training.snapshot import copying, host_memory, spare_memory
-from asynctensor._training.snapshot import reserved as snapshot
 from tests.support import KIB, MIB, assert_same, held_stream, noise, pattern
 from tests.training.helpers import commit, held_writes, on, restored, state_of
+
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 def queue_fill(sim, stream, tensor, values):
@@ -49,8 +51,9 @@ def test_the_fence_holds_back_the_next_step(tmp_path, sim, mode):
 
 @pytest.mark.parametrize("mode", ["device", "host"])
 def test_without_the_fence_the_next_step_overtakes(tmp_path, sim, mode, monkeypatch):
-    monkeypatch.setattr(copying, "fence", lambda pipeline, producers: None)
-    assert not saved_despite_the_next_step(tmp_path, sim, mode)
+    monkeypatch.setattr(fence, "fence", lambda pipeline, producers: None)
+    with pytest.raises(at.SourceChanged):
+        saved_despite_the_next_step(tmp_path, sim, mode)
 
 
 def test_a_later_transfer_from_another_stream_waits_for_the_snapshot(tmp_path, sim):
@@ -137,7 +140,7 @@ def test_without_a_snapshot_save_waits_for_the_writes(tmp_path, sim, monkeypatch
         saving.result()
 
 
-@pytest.mark.parametrize(("mode", "extra"), [("auto", 1), ("device", 1), ("host", 0)])
+@pytest.mark.parametrize(("mode", "extra"), [("auto", 0), ("device", 1), ("host", 0)])
 def test_memory_is_reused_and_a_save_that_finds_it_taken_waits(tmp_path, sim, mode, extra, monkeypatch):
     blocks = []
     monkeypatch.setattr(
@@ -164,7 +167,7 @@ def test_a_full_device_falls_back_to_the_host(tmp_path, sim, monkeypatch, knows_
     sim.memory = 13 * 64 * KIB  # room for five, less the headroom
     if not knows_free_memory:
         monkeypatch.setattr(sim, "free_memory", lambda device: None)
-    with at.Checkpointer(tmp_path) as checkpoints:
+    with at.Checkpointer(tmp_path, snapshot="device") as checkpoints:
         with held_writes(monkeypatch), held_stream():
             checkpoints.save(1, state).result(60)
             assert sim.memory_in_use() == (8 + copied) * 64 * KIB
@@ -268,7 +271,7 @@ def test_a_device_fault_after_save_is_back_is_raised_later(tmp_path, sim):
 
 def test_each_device_has_its_own_snapshot(tmp_path, sim):
     state = [on(f"sim:{index}", noise(KIB, index)) for index in range(2)]
-    with at.Checkpointer(tmp_path) as checkpoints:
+    with at.Checkpointer(tmp_path, snapshot="device") as checkpoints:
         with held_stream("sim:1"):
             checkpoints.save(0, state).result(60)
             assert (sim.memory_in_use(0), sim.memory_in_use(1)) == (2 * KIB, 2 * KIB)
@@ -279,9 +282,11 @@ def test_each_device_has_its_own_snapshot(tmp_path, sim):
 def test_jax_arrays_on_a_device_are_copied(tmp_path, sim, monkeypatch):
     monkeypatch.setattr(snapshot, "JAX", TENSOR)  # JAX has no arrays on the simulated device
     weights = on("sim:0", noise(KIB))
-    with at.Checkpointer(tmp_path) as checkpoints, held_writes(monkeypatch):
-        checkpoints.save(0, weights).result(60)
-        assert sim.memory_in_use() == 2 * KIB
+    with at.Checkpointer(tmp_path) as checkpoints:
+        with held_writes(monkeypatch):
+            checkpoints.save(0, weights).result(60)
+            at.tensor_copy(np.zeros(KIB, "u1"), out=weights).result(60)
+        assert_same(restored(checkpoints, framework="numpy")[1], noise(KIB))
 
 
 def test_jax_arrays_on_the_host_need_no_copy(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from asynctensor._devices.backend import Backend, Direction, EventHandle, RowNumbers, StridedMemory
+from asynctensor._devices.backend import Backend, Direction, EventHandle, RowNumbers, SamplePoints, StridedMemory
 from asynctensor._devices.memory import MEMORY
 from asynctensor._errors import DeviceError, LimitError, PlaceError
 from asynctensor._trees.walk import flatten
@@ -96,6 +96,18 @@ class TorchBackend(Backend):
     def _record(self, stream: Any) -> EventHandle:
         return stream.record_event()
 
+    def _is_idle(self, device: int, stream: Stream) -> bool:
+        with self.use_stream(device, stream), self._beside_captures():
+            if getattr(self._module, "is_current_stream_capturing", bool)():
+                return True
+            with suppress(RuntimeError):  # not every device can be asked
+                return bool(self._own(device, stream).query())
+        return False
+
+    def _has_passed(self, device: int, event: EventHandle) -> bool:
+        with self._on_device(device), self._beside_captures():
+            return bool(event.query())
+
     def wait_event(self, device: int, stream: Stream, event: EventHandle) -> None:
         own = self._own(device, stream)
         with self._on_device(own.device_index):
@@ -117,6 +129,19 @@ class TorchBackend(Backend):
                 if nbytes:
                     source = self._view(out_of, src, (nbytes,), (1,), 1)
                     self._view(into, dst, (nbytes,), (1,), 1).copy_(source, non_blocking=True)
+
+    def _gather_sample(self, device: int, stream: Stream, dst: int, points: SamplePoints) -> object:
+        """One view for each array and one copy for all, since an operator costs as much for a few bytes as for many."""
+        shape, views = (points.per_start, points.width), []
+        with suppress(torch.OutOfMemoryError), self.use_stream(device, stream):
+            empty = torch.empty(0, dtype=torch.uint8, device=torch.device(self.name, device))
+            for start, step in zip(points.starts.tolist(), points.steps.tolist(), strict=True):
+                storage, offset = self._storage_at(device, start, step * (points.per_start - 1) + points.width)
+                views.append(empty.new_empty(0).set_(storage, offset, shape, (step, 1)))
+            target = self._view(None, dst, (points.nbytes,), (1,), 1)
+            target.copy_(torch.cat(views).view(-1), non_blocking=True)
+            return None
+        return super()._gather_sample(device, stream, dst, points)
 
     def gather_rows(self, device: int, stream: Stream, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> object:
         with suppress(torch.OutOfMemoryError), self.use_stream(device, stream):

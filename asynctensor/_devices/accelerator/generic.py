@@ -87,6 +87,9 @@ class AcceleratorBackend(TorchBackend):
     def _device_to_pin_with(self) -> int:
         return int(torch.accelerator.current_device_index()) if self._device_in_use is None else self._device_in_use
 
+    def _started_devices(self) -> Sequence[int]:
+        return [self._device_to_pin_with()]
+
     def _lend_pinned_memory(self, nbytes: int) -> tuple[int, object]:
         """The API cannot pin memory of ours. It rounds sizes up to a power of two, so padding is the last resort."""
         with device_errors(self.name, f"pin {nbytes} bytes of host memory"), self._on_any_device():

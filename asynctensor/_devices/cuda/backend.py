@@ -15,10 +15,11 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from asynctensor._devices.backend import Backend, Direction, EventHandle, RowNumbers, StridedMemory
+from asynctensor._devices.backend import Backend, Direction, EventHandle, RowNumbers, SamplePoints, StridedMemory
 from asynctensor._devices.cuda import kernels
-from asynctensor._devices.cuda.selection import on_device, started_device
+from asynctensor._devices.cuda.selection import on_device, relaxed_capture_mode, started_device, started_devices
 from asynctensor._devices.cuda.streams import (
     LEGACY,
     borrowed,
@@ -26,6 +27,7 @@ from asynctensor._devices.cuda.streams import (
     on_stream,
     on_torch_stream,
     portable,
+    spare_or_new,
     stream_handle,
     torch_stream,
 )
@@ -33,7 +35,6 @@ from asynctensor._devices.dlpack import CUDA_DEVICE
 from asynctensor._devices.memory import array_at
 from asynctensor._devices.pinned import PinnedMemory
 from asynctensor._errors import DeviceError, LimitError
-from asynctensor._runtime.fork import keep_forever
 from asynctensor._runtime.settings import KIB, MIB
 from asynctensor._runtime.threads import unbounded
 from asynctensor._trees.walk import flatten
@@ -80,6 +81,8 @@ class CudaBackend(Backend):
         self._spare_events: defaultdict[int, list[Any]] = defaultdict(list)  # by device
         self._spare_streams: defaultdict[int, list[Any]] = defaultdict(list)
         self._scratch: dict[int, tuple[int, Any]] = {}  # by the handle of each stream of ours: a size and its memory
+        # Not the program's allocator, which may hand out memory that its queued kernels still use.
+        self._scratch_pool = cupy.cuda.MemoryPool()
         self._takes_host_pointers: dict[int, bool] = {}
         self._peers: dict[tuple[int, int], bool] = {}
 
@@ -102,6 +105,21 @@ class CudaBackend(Backend):
     def _on_any_device(self) -> on_device:
         return on_device(started_device())
 
+    def _started_devices(self) -> Sequence[int]:
+        return started_devices()
+
+    def _is_idle(self, device: int, stream: Stream) -> bool:
+        handle = stream_handle(stream)
+        with on_device(device), relaxed_capture_mode():
+            return bool(self._runtime.streamIsCapturing(handle)) or not self._runtime.streamQuery(handle)
+
+    def _has_passed(self, device: int, event: EventHandle) -> bool:
+        with on_device(device), relaxed_capture_mode():
+            return not self._runtime.eventQuery(event.ptr)
+
+    def _beside_captures(self) -> relaxed_capture_mode:
+        return relaxed_capture_mode()
+
     def _describe(self) -> str:
         return f"CuPy {self._cupy.__version__}"
 
@@ -120,7 +138,7 @@ class CudaBackend(Backend):
 
     def create_stream(self, device: int) -> Stream:
         with on_device(device):
-            own = _spare_or_new(self._spare_streams[device], partial(self._cupy.cuda.Stream, non_blocking=True))
+            own = spare_or_new(self._spare_streams[device], partial(self._cupy.cuda.Stream, non_blocking=True))
         stream = borrowed(own.ptr, own)
         stream.device_id = device
         self._scratch[own.ptr] = (0, None)
@@ -187,7 +205,7 @@ class CudaBackend(Backend):
                     f"the current stream of cuda:{device} is capturing a graph, which cannot hold a transfer"
                 )
             new = partial(self._cupy.cuda.Event, block=True, disable_timing=True)  # blocking, so a waiter does not spin
-            event = _Event(_spare_or_new(spares, new), spares)
+            event = _Event(spare_or_new(spares, new), spares)
             self._runtime.eventRecord(event.ptr, handle)
         return event
 
@@ -214,6 +232,19 @@ class CudaBackend(Backend):
             return super().copy_many(device, stream, rows, direction)
         super().copy_many(device, stream, large, direction)
         columns = np.fromiter(chain.from_iterable(batched), np.uint64, 3 * len(batched)).reshape(-1, 3)
+        return self._copy_in_one_launch(device, stream, columns, direction)
+
+    def _gather_sample(self, device: int, stream: Stream, dst: int, points: SamplePoints) -> object:
+        addresses = points.addresses()
+        columns = np.empty((len(addresses), 3), np.uint64)
+        columns[:, 0] = self._as_kernels_see(device, dst) + points.width * np.arange(len(addresses))
+        columns[:, 1] = addresses
+        columns[:, 2] = points.width
+        return self._copy_in_one_launch(device, stream, columns, "local")
+
+    def _copy_in_one_launch(
+        self, device: int, stream: Stream, columns: npt.NDArray[np.uint64], direction: Direction
+    ) -> object:
         if direction != "local" and not self._can_use_host_pointers(device):
             host = columns[:, int(direction == "upload")]
             host[:] = [self._as_kernels_see(device, address) for address in host.tolist()]
@@ -236,19 +267,25 @@ class CudaBackend(Backend):
         with on_device(device):
             return int(self._runtime.pointerGetAttributes(pinned).devicePointer)
 
+    def _allocate_scratch(self, device: int, nbytes: int, stream: Stream) -> tuple[int, object]:
+        with on_stream(device, LEGACY):  # the pool keeps blocks by stream, and these are for all
+            may_need_more = self._scratch_pool.free_bytes() < nbytes
+            if may_need_more and self._runtime.memGetInfo()[0] < nbytes + _LEFT_TO_OTHERS:
+                raise MemoryError("the device is full")
+            memory = self._scratch_pool.malloc(nbytes)
+        return memory.ptr, memory
+
     def _scratch_for(self, device: int, stream: Stream, nbytes: int) -> Any:
         """Device memory for the next work on a stream of ours, or None if the device is full.
 
-        The caller keeps it until that work has ended, so it is idle when it goes back to CuPy's pool.
+        The caller keeps it until that work has ended, so it is idle when it goes back to the pool.
         """
         handle = stream_handle(stream)
         size, memory = self._scratch.get(handle, (0, None))
         if size < nbytes:
             size = 1 << (nbytes - 1).bit_length()
-            if self.free_memory(device)[0] < size + _LEFT_TO_OTHERS:
-                return None
             try:
-                memory = self.allocate(device, size, LEGACY)[1]  # the pool keeps blocks by stream; these are for all
+                memory = self._allocate_scratch(device, size, stream)[1]
             except MemoryError:
                 return None
             if handle in self._scratch:
@@ -333,13 +370,6 @@ class CudaBackend(Backend):
     ) -> None:
         with on_device(device):
             self._runtime.memcpyPeerAsync(dst, dst_device, src, src_device, nbytes, stream_handle(stream))
-
-
-def _spare_or_new(spares: list[Any], new: "partial[Any]") -> Any:
-    with suppress(IndexError):
-        return spares.pop()
-    keep_forever(made := new())
-    return made
 
 
 def device_array(

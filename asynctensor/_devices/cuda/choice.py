@@ -9,6 +9,8 @@ from asynctensor._devices.backend import Backend
 from asynctensor._devices.cuda.backend import CudaBackend
 from asynctensor._errors import PlaceError
 
+_OLDEST_CUPY = 14  # it has `Stream.from_external` and `__cuda_stream__`
+
 
 def load() -> Backend:
     """CuPy where it works, unless PyTorch is a ROCm build. Otherwise PyTorch."""
@@ -42,6 +44,10 @@ def may_load() -> bool:
 def _on_cupy() -> Backend | str:
     """The backend, or what is wrong with CuPy."""
     try:
+        import cupy
+
+        if int(cupy.__version__.partition(".")[0]) < _OLDEST_CUPY:
+            return f"is too old ({cupy.__version__}, where {_OLDEST_CUPY} is needed)"
         return CudaBackend()
     except ImportError as error:
         return "is not installed" if error.name == "cupy" else f"failed to import ({str(error).strip()})"

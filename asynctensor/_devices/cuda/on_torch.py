@@ -3,8 +3,12 @@
 Addresses are real here, so the memory of other libraries works too.
 """
 
+import ctypes
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,12 +16,19 @@ import torch
 
 from asynctensor._devices.accelerator.base import TorchBackend
 from asynctensor._devices.backend import EventHandle
-from asynctensor._devices.cuda.selection import relax_capture_mode
-from asynctensor._devices.cuda.streams import LEGACY, device_of, portable, stream_handle, torch_stream
+from asynctensor._devices.cuda.selection import relax_capture_mode, relaxed_capture_mode
+from asynctensor._devices.cuda.streams import LEGACY, device_of, portable, spare_or_new, stream_handle, torch_stream
 from asynctensor._devices.dlpack import CUDA_DEVICE, ROCM_DEVICE
 from asynctensor._types import Stream
 
 _PORTABLE = 1
+_NON_BLOCKING = 1
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    """A name is looked up in a library's dependencies too, so this finds the very runtime that PyTorch uses."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 class TorchCudaBackend(TorchBackend):
@@ -25,6 +36,7 @@ class TorchCudaBackend(TorchBackend):
         super().__init__("cuda")
         self._is_rocm = bool(torch.version.hip)
         self._dlpack_type = ROCM_DEVICE if self._is_rocm else CUDA_DEVICE
+        self._spare_streams: defaultdict[int, list[int]] = defaultdict(list)  # by device
 
     def _storage_at(self, device: int, address: int, nbytes: int) -> tuple[Any, int]:
         return torch._C._construct_storage_from_data_pointer(address, torch.device("cuda", device), nbytes), 0
@@ -42,8 +54,20 @@ class TorchCudaBackend(TorchBackend):
         return super()._on_device(device)
 
     def create_stream(self, device: int) -> Stream:
+        """Not `torch.cuda.Stream()`, which deals from a pool of 32: a later stream of the user's would be this one."""
+        spares = self._spare_streams[device]
         with self._on_device(device):
-            return torch.cuda.Stream(device)
+            handle = spare_or_new(spares, self._new_stream)
+            stream = torch.cuda.ExternalStream(handle, device)
+        weakref.finalize(stream, spares.append, handle).atexit = False
+        return stream
+
+    def _new_stream(self) -> int:
+        """PyTorch wraps only the call that makes a blocking stream, so this asks the runtime that it has loaded."""
+        create = getattr(_runtime(), "hipStreamCreateWithFlags", None) or _runtime().cudaStreamCreateWithFlags
+        handle = ctypes.c_void_p()
+        torch.cuda.check_error(create(ctypes.byref(handle), _NON_BLOCKING))
+        return handle.value or 0
 
     def current_streams(self, device: int) -> Sequence[Stream]:
         return [portable(torch.cuda.current_stream(device))]
@@ -53,8 +77,13 @@ class TorchCudaBackend(TorchBackend):
         return stream.record_event(torch.cuda.Event(blocking=True))
 
     def _device_to_pin_with(self) -> int:
-        started = filter(torch._C._cuda_hasPrimaryContext, range(self.device_count()))
-        return next(started, int(torch.cuda.current_device()))
+        return next(iter(self._started_devices()), int(torch.cuda.current_device()))
+
+    def _started_devices(self) -> Sequence[int]:
+        return list(filter(torch._C._cuda_hasPrimaryContext, range(self.device_count())))
+
+    def _beside_captures(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._is_rocm else relaxed_capture_mode()
 
     def pin(self, device: int, address: int, nbytes: int) -> None:
         with self._on_device(device):

@@ -62,8 +62,11 @@ class on_device:
 def started_device() -> int:
     """For calls that need some device, but not a certain one: one that has a context already, or else GPU 0."""
     known = next(iter(_started.copy()), None)
-    count = sys.modules["cupy"].cuda.runtime.getDeviceCount()
-    return next(filter(_is_started, range(count)), 0) if known is None else known
+    return next(iter(started_devices()), 0) if known is None else known
+
+
+def started_devices() -> list[int]:
+    return list(filter(_is_started, range(sys.modules["cupy"].cuda.runtime.getDeviceCount())))
 
 
 def _is_started(device: int) -> bool:
@@ -86,8 +89,24 @@ def relax_capture_mode() -> None:
     """By default, the waits and allocations of our threads would invalidate a graph that another is capturing."""
     if _this_thread.must_relax:
         _this_thread.must_relax = False
-        with suppress(OSError, AttributeError):  # a CuPy that is not on NVIDIA's driver
-            _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+        relaxed_capture_mode().__enter__()
+
+
+class relaxed_capture_mode:
+    """`relax_capture_mode` for a block on any thread, whose own mode is then put back."""
+
+    __slots__ = ("_mode",)
+
+    def __enter__(self) -> None:
+        self._mode = ctypes.c_int(_RELAXED_CAPTURE)
+        self._exchange()
+
+    def __exit__(self, *exception: object) -> None:
+        self._exchange()
+
+    def _exchange(self) -> None:
+        with suppress(OSError, AttributeError):  # not NVIDIA's driver
+            _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(self._mode))
 
 
 def _call(name: str, *arguments: object) -> None:

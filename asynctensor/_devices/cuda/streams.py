@@ -2,12 +2,13 @@
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from asynctensor._devices.backend import NotAStream
 from asynctensor._devices.cuda.selection import on_device
+from asynctensor._runtime.fork import keep_forever
 from asynctensor._types import Stream
 
 LEGACY, PER_THREAD = 1, 2
@@ -56,6 +57,8 @@ def stream_handle(stream: Stream) -> int:
         return int(stream.__cuda_stream__()[1])
     if hasattr(stream, "cuda_stream"):
         return int(stream.cuda_stream)
+    if type(stream).__module__.startswith("cupy."):  # before CuPy 14
+        return int(stream.ptr)
     if _is_generic_torch_stream(stream):
         fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
         return int(sys.modules["torch"].cuda.Stream(**fields).cuda_stream)
@@ -85,6 +88,14 @@ def on_stream(device: int, stream: Stream) -> Iterator[None]:
                 yield
         finally:
             previous.use()  # leaving the block goes back to the enclosing block's stream, and forgets a `use()`
+
+
+def spare_or_new(spares: list[Any], new: Callable[[], Any]) -> Any:
+    """A stream or an event from `spares`, or a new one that is never destroyed."""
+    with suppress(IndexError):
+        return spares.pop()
+    keep_forever(made := new())
+    return made
 
 
 def torch_stream(device: int, stream: Stream) -> Any:

@@ -1,4 +1,9 @@
-"""The plan for memory to memory: large tensors are cut, and small ones packed together."""
+"""The plan for memory to memory: large tensors are cut, and small ones packed together.
+
+A pair whose bytes can be copied as they are is *flat*, and all of those between two places are one table of runs. Any
+other pair is a *part*, which moves element by element. Both are cut into chunks of about a piece each, except for what
+needs no pacing, which is queued at once.
+"""
 
 import bisect
 from collections import defaultdict
@@ -13,16 +18,15 @@ from asynctensor._devices.staging import staging
 from asynctensor._engine import ordering
 from asynctensor._engine.allocate import allocate
 from asynctensor._engine.footprint import Footprint
-from asynctensor._engine.pipeline import Countdown, Pipeline
+from asynctensor._engine.pipeline import SMALL_BYTES, Countdown, Pipeline
 from asynctensor._engine.region import Region, align, dense_order
 from asynctensor._engine.regions import Regions, Row, Runs, distinct
+from asynctensor._engine.sources.base import Sources
 from asynctensor._engine.transport.convert import convert
 from asynctensor._engine.transport.mover import ALIGNMENT, Mover, is_direct, scratch_for, scratch_per_element
 from asynctensor._runtime import tracing
-from asynctensor._runtime.settings import KIB
 from asynctensor._runtime.statistics import counters
 
-INLINE_BYTES = 64 * KIB  # a host copy up to this size takes less time than waking a thread
 _MOST_PARTS = 2048  # in one chunk, which holds the GIL while it walks them
 
 
@@ -42,7 +46,7 @@ class _Chunk(NamedTuple):
 
 
 async def copy_regions(
-    pipeline: Pipeline, dsts: Regions, srcs: Regions, all_queued: Callable[[], object] | None = None
+    pipeline: Pipeline, dsts: Regions, srcs: Regions, all_queued: Callable[[], None] | None = None
 ) -> None:
     """Row by row. No destination may overlap a source. `all_queued` is called once only devices have work left."""
     queued = Countdown(srcs.nbytes, all_queued or (lambda: None))
@@ -50,19 +54,22 @@ async def copy_regions(
 
 
 async def copy_overlapping(
-    pipeline: Pipeline, dsts: Regions, srcs: Regions, all_queued: Callable[[], object] | None = None
+    pipeline: Pipeline, dsts: Regions, srcs: Regions, sources: Sources, all_queued: Callable[[], None] | None = None
 ) -> None:
     """For destinations that the caller chose: a source that any of them overlaps is first set aside."""
     if any(map(eq, dsts.addresses, srcs.addresses)):
         moving = [row for row in range(len(srcs)) if dsts[row].identity() != srcs[row].identity()]
-        dsts, srcs = dsts.take(moving), srcs.take(moving)
+        dsts = dsts.take(moving)
+        srcs = srcs.take(moving)
     written = Footprint(dsts)
     if written.overlaps(Footprint(srcs)):
         rows = [row for row, src in enumerate(srcs) if written.overlaps(Footprint.of(src))]
-        endangered, srcs = srcs.take(rows), srcs.take(range(len(srcs)))
+        endangered = srcs.take(rows)
+        srcs = srcs.take(range(len(srcs)))
         aside = Regions.of(allocate(CPU, src.shape, src.dtype, dense_order(src)) for src in endangered)
         pipeline.job.total_bytes += aside.nbytes
         await copy_regions(pipeline, aside, endangered)
+        await sources.verify(pipeline)
         for row, spare in zip(rows, aside, strict=True):
             srcs[row] = spare
     await copy_regions(pipeline, dsts, srcs, all_queued)
@@ -70,14 +77,15 @@ async def copy_overlapping(
 
 def may_copy_inline(srcs: Regions, dsts: Regions | None) -> bool:
     """Whether a copy is small, on the host, and in nobody's way. Without `dsts` it goes to new memory."""
-    if srcs.nbytes > INLINE_BYTES:
+    if srcs.nbytes > SMALL_BYTES:
         return False
     for side in (srcs,) if dsts is None else (srcs, dsts):
         if any(map(attrgetter("resolve"), side.irregular.values())) or not all(map(attrgetter("is_host"), side.places)):
             return False
     if dsts is None:
         return not ordering.is_memory_claimed() or ordering.is_free(Footprint(srcs))
-    reads, writes = Footprint(srcs), Footprint(dsts)
+    reads = Footprint(srcs)
+    writes = Footprint(dsts)
     return not reads.overlaps(writes) and ordering.is_free(reads, writes)
 
 
@@ -96,7 +104,9 @@ def copy_inline(dsts: Regions, srcs: Regions) -> None:
 def _chunks(pipeline: Pipeline, dsts: Regions, srcs: Regions) -> Iterator[_Chunk]:
     """There is nothing to pace where no link is crossed or the caller is waiting, so all that is queued at once."""
     converted = dsts.converted_rows(dsts.dtypes) | srcs.converted_rows(dsts.dtypes)
-    at_once, flats, parts = _Chunk([], []), [], []
+    at_once = _Chunk([], [])
+    flats = []
+    parts = []
 
     def is_paced(dst: Place, src: Place, is_staged: bool) -> bool:
         return is_staged or (dst.is_host and src.is_host) or not (pipeline.snapshot or dst is src)
@@ -145,24 +155,33 @@ def _cut_rows(pipeline: Pipeline, dst: Place, src: Place, rows: list[Row], is_st
         part[-1] = (*part[-1][:2], part[-1][2] - (ends[last] - high))
         scratch = scratch_for(pipeline, 1, high - low + len(part) * ALIGNMENT) if is_staged else 0
         yield _Chunk([(dst, src, part)], [], scratch)
-        low, first = high, last + (ends[last] == high)
+        low = high
+        first = last + (ends[last] == high)
 
 
 def _cut_parts(pipeline: Pipeline, pairs: list[tuple[Region, Region, int]]) -> Iterator[_Chunk]:
     """Each pair comes with its bytes of scratch for an element."""
     parts: list[_Part] = []
-    room, scratch, most = pipeline.piece_bytes, 0, 0
+    room = pipeline.piece_bytes
+    scratch = 0
+    most = 0
     for dst, src, cost in pairs:
-        width, start, size = max(cost, dst.dtype.itemsize, src.dtype.itemsize), 0, src.size
+        width = max(cost, dst.dtype.itemsize, src.dtype.itemsize)
+        start = 0
+        size = src.size
         while start < size:
             if parts and (room < min(width * (size - start), pipeline.piece_bytes // 4) or len(parts) == _MOST_PARTS):
                 yield _Chunk([], parts, min(scratch, most))
-                parts, room, scratch, most = [], pipeline.piece_bytes, 0, 0
+                parts = []
+                room = pipeline.piece_bytes
+                scratch = 0
+                most = 0
             taken = min(size - start, max(1, room // width))
             parts.append(_Part(dst, src, start, start + taken))
             scratch += scratch_for(pipeline, cost, taken)
             most = max(most, scratch_for(pipeline, cost, pipeline.piece_bytes))
-            room, start = room - taken * width, start + taken
+            room = room - taken * width
+            start = start + taken
     if parts:
         yield _Chunk([], parts, min(scratch, most))
 
@@ -188,5 +207,5 @@ async def _move(pipeline: Pipeline, chunk: _Chunk, queued: Countdown) -> None:
         if lease is not None:
             staging.give_back(lease)
     for each in moved:
-        counters.moved(*each)
+        pipeline.count_moved(*each)
     pipeline.job.advance(nbytes)

@@ -1,5 +1,10 @@
 """The plan for store to regions. Chunks are cut by file offset, so that they suit direct I/O and checksums.
 
+A target is *plain* if it takes a run of the file's bytes as they are, and *converted* if it needs a cast, other strides
+or another byte order. The ranges that the targets want are merged across short gaps, widened to whatever the checksums
+cover, and cut into chunks. Each piece of a chunk is read straight into its targets if those are plain, are on the host
+and tile it. Otherwise it is read into a buffer, hashed there and scattered.
+
 An element that straddles two pieces belongs to the first, which reads a few bytes more for it.
 """
 
@@ -7,7 +12,7 @@ import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, pairwise
-from operator import itemgetter
+from operator import add, itemgetter
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -15,7 +20,7 @@ import numpy as np
 from asynctensor._devices.memory import MEMORY, address_of
 from asynctensor._devices.place import CPU, PINNED, Place
 from asynctensor._devices.staging import Lease, staging
-from asynctensor._engine.checksums import BlockHasher, Digests
+from asynctensor._engine.checksums import Checks, Digests, Hasher
 from asynctensor._engine.pipeline import MOST_VIEWS, Pipeline
 from asynctensor._engine.plans.in_place import InPlaceRead
 from asynctensor._engine.plans.shared_blocks import Block, SharedBlock, room_for_blocks, shared_blocks
@@ -52,33 +57,41 @@ class Targets:
 
     def add(self, stored: Region, target: Region) -> "Targets":
         """`stored` has the target's shape, and its offset in the file as its address."""
-        for part, view in in_file_order(stored, target) if stored.nbytes else ():
+        if not stored.nbytes:
+            return self
+        for part, view in in_file_order(stored, target):
             if is_bytewise(view, part):
                 self.add_plain(Runs([part.address], [part.nbytes], [view.address], [view.place]))
             else:
                 self.converted.append((*part.bounds(), view, part))
         return self
 
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        """Where in the file each target starts and ends."""
+        yield from zip(self.plain.positions, map(add, self.plain.positions, self.plain.sizes), strict=True)
+        for start, end, _, _ in self.converted:
+            yield start, end
+
 
 async def read_regions(
     pipeline: Pipeline,
     source: Source,
     targets: Targets,
-    digests: Digests | None = None,
+    digests: Checks | None = None,
     *,
     counted: bool = True,
     sharing: Sharing = None,
 ) -> None:
     """With `digests`, every block that holds a wanted byte is read whole and compared. The caller holds the targets."""
     plan = _Plan(pipeline, source, targets, digests, counted)
-    if sharing and digests and 4 * digests.block_bytes <= room_for_blocks(pipeline):
+    if sharing and isinstance(digests, Digests) and 4 * digests.block_bytes <= room_for_blocks(pipeline):
         chunks = plan.chunks_that_share(digests, sharing)
     else:
         chunks = plan.chunks(plan.wanted_ranges())
     await pipeline.run(chunks, pipeline.window_for(source))
 
 
-async def hash_data(pipeline: Pipeline, source: Source, digests: Digests, *, counted: bool) -> None:
+async def hash_data(pipeline: Pipeline, source: Source, digests: Checks, *, counted: bool) -> None:
     """Feed all of their range to `digests`, and keep none of the bytes."""
     plan = _Plan(pipeline, source, Targets(), digests, counted)
     await pipeline.run(plan.chunks([(digests.start, digests.end)]), pipeline.window_for(source))
@@ -86,9 +99,12 @@ async def hash_data(pipeline: Pipeline, source: Source, digests: Digests, *, cou
 
 class _Plan:
     def __init__(
-        self, pipeline: Pipeline, source: Source, targets: Targets, digests: Digests | None, counted: bool
+        self, pipeline: Pipeline, source: Source, targets: Targets, digests: Checks | None, counted: bool
     ) -> None:
-        self._pipeline, self._source, self._digests, self._counted = pipeline, source, digests, counted
+        self._pipeline = pipeline
+        self._source = source
+        self._digests = digests
+        self._counted = counted
         self._plain = RunIndex(targets.plain)
         self._converted = sorted(targets.converted, key=itemgetter(0))
         self._starts = list(map(itemgetter(0), self._converted))
@@ -129,11 +145,14 @@ class _Plan:
 
     def chunks_that_share(self, digests: Digests, sharing: Sharing) -> Iterator[Coro[None]]:
         """The shared blocks of a range come first, so that the reads on both sides of one want it at the same time."""
-        size, room = digests.block_bytes, room_for_blocks(self._pipeline)
+        size = digests.block_bytes
+        room = room_for_blocks(self._pipeline)
         for start, end in self.wanted_ranges():
-            blocks, own = range(start, end, size), []
+            blocks = range(start, end, size)
+            own = []
             within = sharing == "all" and len(blocks) <= _MOST_SHARED_WITHIN
-            spans = [(low, min(end, low + size)) for low in (blocks if within else sorted({*blocks[:1], *blocks[-1:]}))]
+            shareable = blocks if within else sorted({*blocks[:1], *blocks[-1:]})
+            spans = [(low, min(end, low + size)) for low in shareable]
             spans = [span for span in spans if self._wants_a_part(*span)]
             # The next block is held already, since a read that waits for one goes to the back of the queue.
             found = chain((shared_blocks.find(self._source, *span, room) for span in spans), [SharedBlock()])
@@ -144,7 +163,7 @@ class _Plan:
             yield from self.chunks([*own, (start, end)])
 
     def _wants_a_part(self, low: int, high: int) -> bool:
-        """False also where an element reaches into the next block."""
+        """Whether the targets want less than all of a block, and no element of theirs reaches into the next."""
         plain, converted = self._wanted(low, high)
         nbytes = sum(plain.sizes) + sum((stop - start) * stored.dtype.itemsize for _, stored, start, stop in converted)
         return nbytes < high - low and _end_of(converted, high) == high
@@ -153,9 +172,9 @@ class _Plan:
         pipeline = self._pipeline
         block = await shared.get(pipeline, partial(self._block, digests, start, end))
         plain, converted = self._wanted(start, end)
-        lease = (
-            await pipeline.lease(self._scratch_for(converted, end - start), self._devices) if self._devices else None
-        )
+        lease = None
+        if self._devices:
+            lease = await pipeline.lease(self._scratch_for(converted, end - start), self._devices)
         try:
             began = tracing.now()
             mover = Mover(pipeline, lease.address, lease.nbytes) if lease else Mover(pipeline)
@@ -167,7 +186,8 @@ class _Plan:
         self._count(start, end, plain, converted)
 
     async def _block(self, digests: Digests, start: int, end: int) -> Block:
-        block, began = np.empty(end - start, np.uint8), tracing.now()
+        block = np.empty(end - start, np.uint8)
+        began = tracing.now()
         await self._source.read_into(start, [block.data], self._pipeline.halt)
         self._note_read(began, end - start, "shared")
         digests.hasher(start).update([block.data])
@@ -187,7 +207,7 @@ class _Plan:
             if (start := elements_before(stored, low)) < (stop := elements_before(stored, high))
         ]
 
-    async def _piece(self, low: int, high: int, hasher: BlockHasher | None) -> None:
+    async def _piece(self, low: int, high: int, hasher: Hasher | None) -> None:
         plain, converted = self._wanted(low, high)
         ranges = self._ranges(low, high, plain, converted, whole=hasher is not None)
         direct = len(ranges) == 1 and self._source.prefers_direct(ranges[0][0], ranges[0][1] - ranges[0][0])
@@ -223,7 +243,8 @@ class _Plan:
         """The targets themselves, if they are on the host and tile the piece."""
         if len(plain.sizes) > MOST_VIEWS or self._source.keeps_buffers:
             return None
-        views, position = [], low
+        views = []
+        position = low
         for start, size, address, place in zip(*plain, strict=True):
             if start != position or not place.is_host:
                 return None
@@ -239,9 +260,10 @@ class _Plan:
         direct: bool,
         plain: Runs,
         converted: list[_Elements],
-        hasher: BlockHasher | None,
+        hasher: Hasher | None,
     ) -> None:
-        source, pipeline = self._source, self._pipeline
+        source = self._source
+        pipeline = self._pipeline
         first = ranges[0][0] // PAGE * PAGE
         nbytes = round_up(ranges[-1][1], PAGE) - first
         scratch = self._scratch_for(converted, nbytes) if self._devices and (converted or source.waits_on_peer) else 0
@@ -249,10 +271,14 @@ class _Plan:
         try:
             if source.waits_on_peer:
                 private = np.empty(nbytes, np.uint8)
-                place, address, buffer = CPU, address_of(private), private.data
+                place = CPU
+                address = address_of(private)
+                buffer = private.data
             else:
                 lease = await pipeline.lease(nbytes + scratch, self._devices)
-                place, address, buffer = PINNED, lease.address, MEMORY[lease.address : lease.address + nbytes]
+                place = PINNED
+                address = lease.address
+                buffer = MEMORY[lease.address : lease.address + nbytes]
             began = tracing.now()
             may_land = direct and not converted and self._plain.are_disjoint
             placement = InPlaceRead(address - first, plain, in_place=may_land)
@@ -268,11 +294,10 @@ class _Plan:
                 hasher.update(placement.views(low, high))
             if lease is None and scratch:  # only now, when the peer has been heard
                 lease = await pipeline.lease(scratch, self._devices)
-            mover = (
-                Mover(pipeline, lease.address + lease.nbytes - round_up(scratch, PAGE), scratch)
-                if lease
-                else Mover(pipeline)
-            )
+            if lease is None:
+                mover = Mover(pipeline)
+            else:
+                mover = Mover(pipeline, lease.address + lease.nbytes - round_up(scratch, PAGE), scratch)
             began = tracing.now()
             await _scatter(mover, place, address - first, placement.buffered, converted)
             tracing.record("scatter", began, track="chunk", bytes=high - low)

@@ -13,12 +13,14 @@ import numpy as np
 from asynctensor._devices.place import CPU, PINNED
 from asynctensor._devices.staging import staging
 from asynctensor._engine.allocate import allocate
+from asynctensor._engine.compare import have_same_values, uncounted
 from asynctensor._engine.footprint import Footprint
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.plans.copy import copy_regions
 from asynctensor._engine.region import Region, Shape, offsets_of
 from asynctensor._engine.regions import Regions
 from asynctensor._engine.row_moves import copy, gather, is_near, part_of, scatter, scratch_on
+from asynctensor._engine.sources.base import Sources
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import KIB
 from asynctensor._runtime.statistics import counters
@@ -42,7 +44,8 @@ class Rows(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        shape, dim = self.region.shape, self.dim
+        shape = self.region.shape
+        dim = self.dim
         return shape if self.numbers is None else (*shape[:dim], len(self.numbers), *shape[dim + 1 :])
 
     @property
@@ -60,7 +63,10 @@ class _Runs(NamedTuple):
     nbytes: int
 
     def addresses(self, start: int, stop: int) -> RowNumbers:
-        shape, strides, dim, numbers = self.shape, self.strides, self.dim, self.rows.numbers
+        shape = self.shape
+        strides = self.strides
+        dim = self.dim
+        numbers = self.rows.numbers
         if numbers is None:
             offsets = offsets_of(shape, strides, start, stop)
         elif len(shape) == 1:
@@ -69,6 +75,14 @@ class _Runs(NamedTuple):
             offsets = numbers[np.arange(start, stop) // math.prod(shape[dim + 1 :]) % shape[dim]] * strides[dim]
             offsets += offsets_of(shape, (*strides[:dim], 0, *strides[dim + 1 :]), start, stop)
         return offsets + self.rows.region.address
+
+    def addresses_at(self, runs: RowNumbers) -> RowNumbers:
+        """For a few runs that lie far apart."""
+        indices = np.array(np.unravel_index(runs, self.shape))
+        if self.rows.numbers is not None:
+            indices[self.dim] = self.rows.numbers[indices[self.dim]]
+        addresses: RowNumbers = self.rows.region.address + np.array(self.strides) @ indices
+        return addresses
 
     def cut(self, nbytes: int) -> "_Runs":
         if nbytes == self.nbytes:
@@ -87,9 +101,10 @@ class _Runs(NamedTuple):
         return _flat_regions(self.rows.region, addresses, [self.nbytes] * len(addresses))
 
 
-def _runs_of(*sides: Rows) -> list[_Runs]:
+def runs_of(*sides: Rows) -> list[_Runs]:
     """The longest runs that all sides have, in the order in which the first has them."""
-    shape, row_dim = sides[0].shape, sides[0].dim
+    shape = sides[0].shape
+    row_dim = sides[0].dim
     strides = [side.region.byte_strides for side in sides]
     dims = [dim for dim, size in enumerate(shape) if size != 1 and dim != row_dim]
     dims.sort(key=lambda dim: -abs(strides[0][dim]))
@@ -110,38 +125,56 @@ def _flat_regions(like: Region, addresses: list[int], sizes: list[int]) -> Regio
 
 def footprint_of(sides: Sequence[Rows]) -> Footprint:
     """Exactly the rows, so that copies of different blocks of one cache do not wait for each other."""
-    regions, left = Regions(), _MOST_CLAIMED
+    regions = Regions()
+    left = _MOST_CLAIMED
     for side in sides:
         if not (side.nbytes and side.region.address):
             continue
-        (runs,) = _runs_of(side)
+        (runs,) = runs_of(side)
         if side.numbers is None or (count := math.prod(runs.shape)) > left:
             regions += Regions.of([side.region])
             continue
         left -= count
         starts = np.sort(runs.addresses(0, count))
         gaps = np.flatnonzero(np.diff(starts) > runs.nbytes)
-        firsts, lasts = starts[np.append(0, gaps + 1)], starts[np.append(gaps, -1)]
+        firsts = starts[np.append(0, gaps + 1)]
+        lasts = starts[np.append(gaps, -1)]
         regions += _flat_regions(side.region, firsts.tolist(), (lasts + runs.nbytes - firsts).tolist())
     return Footprint(regions)
 
 
-async def move_rows(pipeline: Pipeline, pairs: Sequence[tuple[Rows, Rows]], *, may_overlap: bool) -> None:
+async def move_rows(
+    pipeline: Pipeline, pairs: Sequence[tuple[Rows, Rows]], sources: Sources, *, may_overlap: bool
+) -> None:
     """Each pair is a destination, in which no row repeats, and a source of the same shape and dtype."""
     pairs = [pair for pair in pairs if pair[1].nbytes]
     if not may_overlap and all(dst.region.flags == src.region.flags for dst, src in pairs):
         return await _move_all(pipeline, pairs)
-    job, nbytes = pipeline.job, pipeline.job.total_bytes
+    job = pipeline.job
+    nbytes = pipeline.job.total_bytes
     aside = [(_spare_for(src), src) for _, src in pairs]
     job.total_bytes += nbytes
     await _move_all(pipeline, aside)
+    await sources.verify(pipeline)
     back = []
     for (dst, _), (spare, _) in zip(pairs, aside, strict=True):
-        back.append((dst, spare if dst.region.flags == spare.region.flags else _spare_for(dst)))
-        if back[-1][1] is not spare:
-            await copy(pipeline, back[-1][1].region, spare.region)
+        if dst.region.flags == spare.region.flags:
+            back.append((dst, spare))
+        else:
+            converted = _spare_for(dst)
+            await copy(pipeline, converted.region, spare.region)
+            back.append((dst, converted))
     await _move_all(pipeline, back)
     job.total_bytes = nbytes
+
+
+async def have_same_rows(pipeline: Pipeline, first: Rows, second: Rows) -> bool:
+    """Whether two sides of one shape and dtype have the same values. Both are gathered on the host for that."""
+    if not first.nbytes:
+        return True
+    aside = [(_spare_for(side), side) for side in (first, second)]
+    await _move_all(uncounted(pipeline, 2 * first.nbytes), aside)
+    return await have_same_values(pipeline, aside[0][0].region, aside[1][0].region, first.region.dtype)
 
 
 def _spare_for(side: Rows) -> Rows:
@@ -151,12 +184,15 @@ def _spare_for(side: Rows) -> Rows:
 
 
 async def _move_all(pipeline: Pipeline, pairs: Sequence[tuple[Rows, Rows]]) -> None:
-    dsts, srcs, short = Regions(), Regions(), []
-    for dst, src in (_runs_of(*pair) for pair in pairs):
+    dsts = Regions()
+    srcs = Regions()
+    short = []
+    for dst, src in (runs_of(*pair) for pair in pairs):
         on_host = dst.rows.region.place.is_host and src.rows.region.place.is_host
         nbytes = math.gcd(src.nbytes, *dst.strides, *src.strides)
         takes_one_call = nbytes == src.nbytes and (dst.rows.numbers is None or src.rows.numbers is None)
-        if src.nbytes >= min(_LONG_ON_THE_HOST if on_host and not takes_one_call else _LONG, pipeline.piece_bytes):
+        long_run = _LONG_ON_THE_HOST if on_host and not takes_one_call else _LONG
+        if src.nbytes >= min(long_run, pipeline.piece_bytes):
             dsts += dst.as_regions()
             srcs += src.as_regions()
         else:
@@ -172,30 +208,46 @@ async def _move_all(pipeline: Pipeline, pairs: Sequence[tuple[Rows, Rows]]) -> N
 
 def _chunks(pipeline: Pipeline, steps: Pipeline, pairs: list[tuple[_Runs, _Runs]]) -> Iterator[Coro[None]]:
     for dst, src in pairs:
-        count, at_once = math.prod(src.shape), pipeline.piece_bytes // max(src.nbytes, _LEAST_CHARGE)
+        count = math.prod(src.shape)
+        at_once = pipeline.piece_bytes // max(src.nbytes, _LEAST_CHARGE)
         for start in range(0, count, at_once):
             yield _chunk(pipeline, steps, dst, src, start, min(count, start + at_once))
 
 
-async def _chunk(pipeline: Pipeline, steps: Pipeline, to: _Runs, of: _Runs, start: int, stop: int) -> None:
-    (dst, dst_rows), (src, src_rows) = to.in_table(start, stop), of.in_table(start, stop)
-    packed_dst, packed_src = _packed(dst, dst_rows), _packed(src, src_rows)
-    shape, near = (stop - start, of.nbytes), is_near(dst.place, src.place)
+async def _chunk(pipeline: Pipeline, steps: Pipeline, dst_runs: _Runs, src_runs: _Runs, start: int, stop: int) -> None:
+    """Move the runs from `start` to `stop`, in one step if the runs of a side follow each other, and else in two."""
+    dst, dst_rows = dst_runs.in_table(start, stop)
+    src, src_rows = src_runs.in_table(start, stop)
+    packed_dst = _packed(dst, dst_rows)
+    packed_src = _packed(src, src_rows)
+    shape = (stop - start, src_runs.nbytes)
+    near = is_near(dst.place, src.place)
     if packed_dst is not None and packed_src is not None and not near:
+        # Both sides are one block, which crosses the link as it is.
         await copy(steps, packed_dst, packed_src)
     elif packed_dst is not None and (near or not src.place.is_host):
+        # The runs are gathered where they lie, and that step delivers them.
         await gather(steps, packed_dst, src, src_rows)
     elif packed_src is not None and (near or not dst.place.is_host):
+        # The block is scattered where its runs belong, and that step fetches it.
         await scatter(steps, dst, dst_rows, packed_src)
     else:
+        # The runs pass through a buffer: staging, or between two devices scratch on the source's.
         devices = [place for place in (dst.place, src.place) if not place.is_host]
         lease = None if len(devices) == 2 else await pipeline.lease(math.prod(shape), devices)
         try:
-            between = (
-                Region(PINNED, lease.address, shape, None, UINT8) if lease else scratch_on(steps, src.place, shape)
-            )
-            await (gather(steps, between, src, src_rows) if packed_src is None else copy(steps, between, packed_src))
-            await (scatter(steps, dst, dst_rows, between) if packed_dst is None else copy(steps, packed_dst, between))
+            if lease is None:
+                between = scratch_on(steps, src.place, shape)
+            else:
+                between = Region(PINNED, lease.address, shape, None, UINT8)
+            if packed_src is None:
+                await gather(steps, between, src, src_rows)
+            else:
+                await copy(steps, between, packed_src)
+            if packed_dst is None:
+                await scatter(steps, dst, dst_rows, between)
+            else:
+                await copy(steps, packed_dst, between)
         finally:
             if lease is not None:
                 staging.give_back(lease)

@@ -58,7 +58,8 @@ class _SharedBlocks:
         self._nbytes = 0
 
     def find(self, source: Source, start: int, end: int, room: int) -> SharedBlock:
-        key, new = (source, start, end), SharedBlock()
+        key = (source, start, end)
+        new = SharedBlock()
         with self._lock:
             entry = self._entries.setdefault(key, new)
             self._entries.move_to_end(key)

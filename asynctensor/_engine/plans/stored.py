@@ -8,7 +8,8 @@ from asynctensor._engine.region import Region, align, offsets_of
 def in_file_order(stored: Region, target: Region) -> Iterator[tuple[Region, Region]]:
     """Views of both in which C order never steps backwards in the file, so a range of bytes is a range of elements."""
     stored, target = align(stored, target)
-    shape, strides = stored.shape, stored.byte_strides
+    shape = stored.shape
+    strides = stored.byte_strides
     reach = 0
     for dim in reversed(range(len(shape))):
         if 0 < strides[dim] < reach:  # windows that overlap or interleave: take the shortest dim involved apart
@@ -21,7 +22,8 @@ def in_file_order(stored: Region, target: Region) -> Iterator[tuple[Region, Regi
 
 
 def _select(region: Region, dim: int, index: int) -> Region:
-    shape, strides = region.shape, region.byte_strides
+    shape = region.shape
+    strides = region.byte_strides
     address = region.address + index * strides[dim]
     return region.viewed(address, shape[:dim] + shape[dim + 1 :], strides[:dim] + strides[dim + 1 :])
 
@@ -36,7 +38,8 @@ def elements_before(stored: Region, offset: int) -> int:
     count = 0
     for size, stride in zip(stored.shape, stored.strides, strict=True):
         index = min(size - 1, last // stride) if stride else size - 1
-        count, last = count * size + index, last - index * stride
+        count = count * size + index
+        last = last - index * stride
     return count + 1
 
 
@@ -50,9 +53,12 @@ def offset_of(stored: Region, element: int) -> int:
 
 def ranges_of(stored: Region, start: int, stop: int, smallest_gap: float) -> list[tuple[int, int]]:
     """The ranges of the file that hold these elements, leaving out only gaps worth skipping."""
-    shape, strides = stored.shape, stored.byte_strides
+    shape = stored.shape
+    strides = stored.byte_strides
     first, last = offset_of(stored, start), offset_of(stored, stop - 1) + stored.dtype.itemsize
-    outer, run_bytes, run_elements = len(shape), stored.dtype.itemsize, 1
+    outer = len(shape)
+    run_bytes = stored.dtype.itemsize
+    run_elements = 1
     while outer and strides[outer - 1] - run_bytes < smallest_gap:
         outer -= 1
         run_bytes += (shape[outer] - 1) * strides[outer]

@@ -1,4 +1,8 @@
-"""The plan for memory to a store: the values back to back, in C order, cut into chunks by file offset."""
+"""The plan for memory to a store: the values back to back, in C order, cut into chunks by file offset.
+
+A region is *plain* if its memory already holds the stored bytes, and *converted* if it needs a cast, a gather into C
+order or a fetch. A piece of plain host regions can be written from where it lies. Any other is gathered in a buffer.
+"""
 
 import bisect
 from collections.abc import Awaitable, Callable, Iterator
@@ -16,7 +20,6 @@ from asynctensor._engine.regions import Regions, RunIndex, Runs, distinct, sizes
 from asynctensor._engine.transport.mover import Mover, scratch_for
 from asynctensor._runtime import tracing
 from asynctensor._runtime.settings import PAGE, round_up
-from asynctensor._runtime.statistics import counters
 from asynctensor._runtime.tasks import Coro
 from asynctensor._stores.base import Sink
 from asynctensor.layout._dtypes import DType
@@ -52,7 +55,9 @@ class _Stored:
     """Regions that lie in a file as `dtypes`, from `offsets` on. The last offset is the end."""
 
     def __init__(self, regions: Regions, dtypes: list[DType], offsets: list[int]) -> None:
-        self.regions, self.dtypes, self.offsets = regions, dtypes, offsets
+        self.regions = regions
+        self.dtypes = dtypes
+        self.offsets = offsets
         converted = regions.converted_rows(dtypes)
         self._converted = sorted(converted)
         self._plain = RunIndex(Runs.of(regions, offsets[:-1], converted))
@@ -60,7 +65,8 @@ class _Stored:
 
     def segments(self, low: int, high: int, among: list[int] | range) -> list[_Segment]:
         offsets = self.offsets
-        first, after = bisect.bisect_right(offsets, low) - 1, bisect.bisect_left(offsets, high)
+        first = bisect.bisect_right(offsets, low) - 1
+        after = bisect.bisect_left(offsets, high)
         return [
             _Segment(self.regions[row], self.dtypes[row], at, max(low - at, 0), min(high, end) - at)
             for row in among[bisect.bisect_left(among, first) : bisect.bisect_left(among, after)]
@@ -77,7 +83,8 @@ class _Stored:
         segments = self.segments(low, high, range(len(self.regions)))
         absent = [(each.region, *each.elements) for each in segments if each.region.place is ELSEWHERE]
         arrived = iter(await fetch(absent) if absent else ())
-        regions, offsets = [], []
+        regions = []
+        offsets = []
         for each in segments:
             is_absent = each.region.place is ELSEWHERE
             regions.append(next(arrived) if is_absent else each.region)
@@ -91,10 +98,13 @@ class WritePlan:
     def __init__(
         self, pipeline: Pipeline, regions: Regions, dtypes: list[DType], start: int, fetch: Fetch | None = None
     ) -> None:
-        self._pipeline, self._fetch = pipeline, fetch
+        self._pipeline = pipeline
+        self._fetch = fetch
         sizes = regions.sizes if dtypes == regions.dtypes else sizes_of(regions.shapes, dtypes)
         self._stored = _Stored(regions, dtypes, list(accumulate(sizes, initial=start)))
-        self.start, self.end = start, self._stored.offsets[-1]
+        self._reads_devices = not all(place.is_host for place in distinct(regions.places))
+        self.start = start
+        self.end = self._stored.offsets[-1]
 
     async def write(self, sink: Sink, digests: Digests | None, gathered: Countdown, share: int = 1) -> None:
         """`gathered` counts stored bytes as their sources are needed no more. `share` files are being written."""
@@ -123,34 +133,40 @@ class WritePlan:
         stored = self._stored if self._fetch is None else await self._stored.fetched(low, high, self._fetch)
         plain, segments, header_bytes = stored.between(low, high)
         nbytes = high - low - header_bytes
-        views = None if segments else _views_in_place(plain, low, sink)
+        views = None if segments or self._must_gather(sink) else _views_in_place(plain, low, sink)
         in_place = views is not None
         lease: Lease | None = None
         try:
             if views is None:
                 lease, views = await self._gather(plain, segments, low, high, sink)
                 if gathered is not None:
-                    gathered.count(nbytes)
+                    await gathered.count_and_wait(nbytes)
             if hasher is not None:
                 hasher.update(views)
             if sink is None:
                 return
             began = tracing.now()
             await sink.write(low, views, self._pipeline.halt)
-            way = "direct" if sink.direct else "in place" if in_place else "buffered"
+            way = "in place" if in_place else "buffered"
+            if sink.direct:
+                way = "direct"
             track = "peer" if sink.waits_on_peer else None
             tracing.record("write", began, track=track, sink=sink.name, bytes=high - low, way=way)
         finally:
             if lease is not None:
                 staging.give_back(lease)
         if in_place and gathered is not None:
-            gathered.count(nbytes)
+            await gathered.count_and_wait(nbytes)
         for place, runs in plain.by_place():
             if moved := sum(runs.sizes) - (header_bytes if place is CPU else 0):
-                counters.moved(place, sink.route, moved)
+                self._pipeline.count_moved(place, sink.route, moved)
         for segment in segments:
-            counters.moved(segment.region.place, sink.route, segment.end - segment.start)
+            self._pipeline.count_moved(segment.region.place, sink.route, segment.end - segment.start)
         self._pipeline.job.advance(nbytes)
+
+    def _must_gather(self, sink: Sink | None) -> bool:
+        """A device's arrays are checked once all have been read, and a peer must not have the last byte by then."""
+        return sink is not None and sink.waits_on_peer and self._reads_devices
 
     async def _gather(
         self, plain: Runs, segments: list[_Segment], low: int, high: int, sink: Sink | None
@@ -172,9 +188,12 @@ class WritePlan:
             if private or lease is None:
                 # Streams want `bytes`. This one is filled before anyone else has seen it.
                 buffer = memoryview(bytes(last - first))
-                place, base = CPU, address_of_buffer(buffer) - first
+                place = CPU
+                base = address_of_buffer(buffer) - first
             else:
-                place, base, buffer = PINNED, lease.address - first, MEMORY[lease.address : lease.address + nbytes]
+                place = PINNED
+                base = lease.address - first
+                buffer = MEMORY[lease.address : lease.address + nbytes]
             mover = Mover(self._pipeline) if lease is None else Mover(self._pipeline, lease.address + nbytes, scratch)
             for segment in segments:
                 stored = Region(place, base + segment.offset, segment.region.shape, None, segment.dtype)
@@ -194,7 +213,8 @@ def _views_in_place(plain: Runs, low: int, sink: Sink | None) -> list[memoryview
     """The sources themselves, if they are on the host and the sink can take them. Neighbours in memory are joined."""
     if (sink is not None and sink.keeps_buffers) or not all(place.is_host for place in distinct(plain.places)):
         return None
-    starts, ends = plain.addresses, list(map(add, plain.addresses, plain.sizes))
+    starts = plain.addresses
+    ends = list(map(add, plain.addresses, plain.sizes))
     is_break = list(map(ne, ends, starts[1:]))
     if sum(is_break) > MOST_VIEWS or (sink is not None and sink.direct and (any(is_break) or (starts[0] - low) % PAGE)):
         return None

@@ -22,7 +22,8 @@ def convert(dst: Region, src: Region) -> None:
     if dst.dtype is src.dtype and dst.flags == src.flags:
         _move(dst.array(dst.dtype.bits), src.array(src.dtype.bits))
         return
-    target, changed = _values(dst), dst.flags ^ src.flags
+    target = _values(dst)
+    changed = dst.flags ^ src.flags
     with np.errstate(all="ignore"):  # a cast that overflows gives infinity, as in every framework
         _move(target, _values(src))
         if changed & CONJ:

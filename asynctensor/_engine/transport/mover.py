@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from asynctensor._devices.backend import Backend, Direction, device_errors
+from asynctensor._devices.backend import Direction, device_errors
 from asynctensor._devices.memory import copy_rows
 from asynctensor._devices.place import PINNED, Place
 from asynctensor._engine.pipeline import Pipeline
@@ -11,6 +11,7 @@ from asynctensor._engine.region import Region, align, boxes, is_bytewise
 from asynctensor._engine.regions import Row
 from asynctensor._engine.transport.batch import Batch
 from asynctensor._engine.transport.convert import convert
+from asynctensor._engine.transport.device_work import device_converts
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.settings import round_up
 from asynctensor._runtime.tasks import all_ended, all_of
@@ -41,18 +42,8 @@ def scratch_per_element(pipeline: Pipeline, dst: Region, src: Region) -> int:
     return widest if dst.place.is_host or src.place.is_host else 2 * widest
 
 
-def _backend(pipeline: Pipeline, dst: Region, src: Region) -> Backend:
-    return pipeline.backend_of(src.place if dst.place.is_host else dst.place)
-
-
 def _device_converts(pipeline: Pipeline, dst: Region, src: Region) -> bool:
-    """Whether the device that is one side or both can apply its strides and the cast."""
-    aligned = all(
-        each.place.is_host or not any(value % each.dtype.itemsize for value in (each.address, *(each.strides or ())))
-        for each in (dst, src)
-    )
-    plain = dst.flags == src.flags and (dst.dtype is src.dtype or not dst.flags)
-    return aligned and plain and _backend(pipeline, dst, src).can_copy_strided(dst.dtype.name, src.dtype.name)
+    return device_converts(pipeline.backend_of(src.place if dst.place.is_host else dst.place), dst, src)
 
 
 def _device_does_it_all(pipeline: Pipeline, dst: Region, src: Region) -> bool:
@@ -82,18 +73,23 @@ class Mover:
             return
         into: list[Row] = []
         out_of: list[Row] = []
-        free, end = self._free, self._end
+        free = self._free
+        end = self._end
         for dst, src, nbytes in rows:
             while nbytes:
                 if free >= end:
                     self._staged(dst_place, src_place, into, out_of, free)
                     await self._make_room()
-                    into, out_of, free = [], [], self._free
+                    into = []
+                    out_of = []
+                    free = self._free
                 count = nbytes if nbytes < end - free else end - free
                 into.append((free, src, count))
                 out_of.append((dst, free, count))
                 free = (free + count + ALIGNMENT - 1) & -ALIGNMENT
-                dst, src, nbytes = dst + count, src + count, nbytes - count
+                dst = dst + count
+                src = src + count
+                nbytes = nbytes - count
         self._staged(dst_place, src_place, into, out_of, free)
 
     def _staged(self, dst_place: Place, src_place: Place, into: list[Row], out_of: list[Row], free: int) -> None:
@@ -119,7 +115,8 @@ class Mover:
     async def elements(self, dst: Region, src: Region, start: int, stop: int) -> None:
         """Copy the elements from `start` to `stop`, counted in C order, between regions of one shape."""
         if is_bytewise(dst, src):
-            skipped, nbytes = start * src.dtype.itemsize, (stop - start) * src.dtype.itemsize
+            skipped = start * src.dtype.itemsize
+            nbytes = (stop - start) * src.dtype.itemsize
             await self.flats(dst.place, src.place, [(dst.address + skipped, src.address + skipped, nbytes)])
             return
         cost = scratch_per_element(self._pipeline, dst, src)
@@ -164,22 +161,21 @@ class Mover:
         if _device_converts(self._pipeline, like, src):
             dst, src = align(dst, src)
         else:
-            (src, dst), like = align(src, dst), src
+            src, dst = align(src, dst)
+            like = src
         stage = Region(PINNED, scratch, src.shape, None, like.dtype, flags=like.flags)
         self._on_device(stage, src)
         return dst, stage
 
     def _on_device(self, dst: Region, src: Region) -> None:
-        batch = self._batch(dst.place, src.place)
-        if is_bytewise(dst, src):
-            batch.flat(dst.address, src.address, src.nbytes)
-        elif _device_converts(self._pipeline, dst, src):
-            batch.strided(dst, src)
-        else:
-            batch.runs(dst, src)
+        self._batch(dst.place, src.place).elements(dst, src)
 
     def _batch(self, dst: Place, src: Place) -> Batch:
-        direction: Direction = "upload" if src.is_host else "download" if dst.is_host else "local"
+        direction: Direction = "local"
+        if src.is_host:
+            direction = "upload"
+        elif dst.is_host:
+            direction = "download"
         context = self._pipeline.context
         on_source = dst.is_host or (not src.is_host and context is not None and context.place is src)
         key = (src if on_source else dst, direction)
@@ -197,8 +193,10 @@ class Mover:
     async def flush(self, all_queued: Callable[[], object] | None = None) -> None:
         """Finish everything. `all_queued` is called as soon as only the devices have work left."""
         while self._batches:
-            batches, afterwards = list(self._batches.values()), self._afterwards
-            self._batches, self._afterwards = {}, []
+            batches = list(self._batches.values())
+            afterwards = self._afterwards
+            self._batches = {}
+            self._afterwards = []
             started: list[Future[None]] = []
             try:
                 for batch in batches:

@@ -1,8 +1,10 @@
 """The JSON file that commits a distributed checkpoint: what its items are, and which data file holds each part."""
 
 import json
+import math
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +30,7 @@ ARCHIVED = "@torch.save"  # ends the stored name of a tensor subclass, whose byt
 _SEAL = Seal("digest", xxhash.xxh3_64)
 _ITEMSIZES = {dtype.name: dtype.itemsize for dtype in DTYPE_OF_CODE.values()}
 _MEMORY_FORMATS = ("contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
+_PYTORCH_METADATA = re.compile(r"(__\d+)?\.metadata")  # one for each rank, if they saved without collectives
 _DATA_STEM = r"rank[0-9]{5,}-[0-9]+-[0-9a-f]{12}"
 _DATA_NAME = re.compile(rf"{_DATA_STEM}\.safetensors")
 _TEMPORARY_NAME = re.compile(rf"\.({_DATA_STEM}|{re.escape(NAME)})\.[a-z0-9.]*tmp")
@@ -66,14 +69,46 @@ class Contents:
     def files(self) -> list[str]:
         found: set[str] = set()
         for item in self.items.values():
-            found.update([item.file] if isinstance(item, Stored) else (chunk.stored.file for chunk in item.chunks))
+            if isinstance(item, Stored):
+                found.add(item.file)
+            else:
+                found.update(chunk.stored.file for chunk in item.chunks)
         return sorted(found)
+
+    def tensor_bytes(self) -> dict[str, int]:
+        """Count, for each data file, the bytes of the tensors whose sizes the metadata tells."""
+        counts = dict.fromkeys(self.files(), 0)
+        for item in self.items.values():
+            if isinstance(item, TensorItem):
+                for _, sizes, stored in item.chunks:
+                    if not stored.name.endswith(ARCHIVED):
+                        counts[stored.file] += math.prod(sizes) * _ITEMSIZES[item.dtype]
+        return counts
 
 
 def new_data_names(rank: int, count: int) -> list[str]:
     """No earlier save has these names, so it stays whole until the commit."""
     token = os.urandom(6).hex()
     return [f"rank{rank:05d}-{position}-{token}.safetensors" for position in range(count)]
+
+
+def is_data_name(name: str) -> bool:
+    return _DATA_NAME.fullmatch(name) is not None
+
+
+def are_of_several_saves(names: Iterable[str]) -> bool:
+    """Whether these names show that one rank has written its files more than once."""
+    tokens: dict[str, str] = {}
+    for name in filter(is_data_name, names):
+        rank, _, token = name.split("-")
+        if tokens.setdefault(rank, token) != token:
+            return True
+    return False
+
+
+def pytorch_metadata_among(names: Iterable[str]) -> bool:
+    """Our writer refuses a folder that has PyTorch's, so beside our metadata it is of a newer save."""
+    return any(map(_PYTORCH_METADATA.fullmatch, names))
 
 
 def is_made_by_a_save(name: str) -> bool:

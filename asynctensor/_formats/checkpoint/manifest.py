@@ -41,9 +41,6 @@ class Manifest:
     metrics: dict[str, float] = field(default_factory=dict)
     dim_orders: Any = field(default_factory=dict)  # in memory, by name; the reader checks them against the shapes
 
-    def has_files_in(self, names: list[str]) -> bool:
-        return {file.name for file in self.files} <= set(names)
-
 
 def encode(manifest: Manifest) -> bytes:
     fields = {

@@ -60,7 +60,8 @@ class _SplitArray(Leaf):
             if part.dtype is not dtype or detail.swapped != swapped or len(part.shape) != 1 or not part.shape[0]:
                 raise FormatError(f"{what} is split into slices that are not all flat arrays of {dtype.name}")
             pieces += detail.pieces or [Piece(part.offset, math.prod(part.shape) * dtype.itemsize)]
-        needed, stored = checked_nbytes(self.shape, dtype.itemsize, what), sum(piece.nbytes for piece in pieces)
+        needed = checked_nbytes(self.shape, dtype.itemsize, what)
+        stored = sum(piece.nbytes for piece in pieces)
         if stored != needed:
             raise FormatError(f"{what} of shape {self.shape} needs {needed} bytes, but its slices hold {stored}")
         return Placement(dtype, self.shape, 0, Detail(swapped=swapped, pieces=pieces))

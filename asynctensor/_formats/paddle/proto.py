@@ -48,7 +48,8 @@ def _classes() -> dict[str, Any]:
             label = kinds.LABEL_REPEATED if repeats else kinds.LABEL_OPTIONAL
             field = message.field.add(name=field_name, number=number, label=label)
             if type_name in _MESSAGES:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".paddle.{type_name}"
+                field.type = kinds.TYPE_MESSAGE
+                field.type_name = f".paddle.{type_name}"
             else:
                 field.type = kinds.Type.Value(f"TYPE_{type_name.upper()}")
     pool = descriptor_pool.DescriptorPool()

@@ -43,7 +43,8 @@ def read_table(file: DetectedFile) -> Table:
     if has_lod and (names := record_names(table, file.name, file.sibling)) is not None:
         table.names = names
     elif len(rows) == 1:
-        table.names, table.tree = [""], (Slot(0),)
+        table.names = [""]
+        table.tree = (Slot(0),)
     else:
         table.tree = (Branch("list", rows, [Slot(row) for row in rows]),)
     return table

@@ -59,7 +59,10 @@ class NumpyArray(Leaf):
     def set_state(self, state: object, reader: Unpickler) -> bool:
         match state:
             case [1, tuple(shape), NumpyDtype() | Unreadable() as dtype, bool(fortran_order), data]:
-                self.shape, self.dtype, self.fortran_order, self.data = shape, dtype, fortran_order, data
+                self.shape = shape
+                self.dtype = dtype
+                self.fortran_order = fortran_order
+                self.data = data
                 return True
         return False
 
@@ -110,7 +113,8 @@ def _given(data: bytes, _: ByteRanges) -> bytes:
 
 def _decode_text(run: Run, nbytes: int, inflated: ByteRanges | None, what: str, file: ByteRanges) -> bytes:
     """In blocks, so that the text is never in memory whole beside its bytes."""
-    decoder, output = codecs.getincrementaldecoder("utf-8")(), io.BytesIO()
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    output = io.BytesIO()
     end = run.offset + run.nbytes
     for start in range(run.offset, end, _DECODE_BYTES):
         block = (inflated or file).read(start, min(_DECODE_BYTES, end - start))

@@ -7,7 +7,7 @@ once however often it is referred to, and only a tree within the limits is spell
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, ClassVar, NamedTuple
@@ -29,6 +29,14 @@ class Placement(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     detail: Detail | None
+
+    def identity(self) -> Hashable:
+        """Equal for two tensors that view the same stored elements in the same way."""
+        dtype, shape, offset, detail = self
+        if detail is None:
+            return self
+        pieces = tuple(detail.pieces or ())
+        return dtype, shape, offset, detail.strides, detail.swapped, detail.conj, detail.neg, pieces
 
 
 class PickleSource(NamedTuple):
@@ -87,6 +95,7 @@ class _Builder:
         self._open: set[int] = set()
         self._locations: dict[int, Placement] = {}
         self._names: set[str] = set()
+        self._first_names: dict[Hashable, str] = {}  # by what tells tensors apart
         self._nbytes = 0
 
     def measure(self, value: object, depth: int) -> Any:
@@ -165,7 +174,8 @@ class _Builder:
         branch = replace(node.branch, children=children)
         if self.table.unreadable and branch.kind not in ("list", "tuple"):
             kept = [type(child) is not Unreadable for child in node.branch.children]
-            branch.keys, branch.children = list(compress(branch.keys, kept)), list(compress(children, kept))
+            branch.keys = list(compress(branch.keys, kept))
+            branch.children = list(compress(children, kept))
         return branch
 
     def _add_row(self, leaf: Leaf, name: str) -> Slot:
@@ -179,4 +189,7 @@ class _Builder:
         self._nbytes += math.prod(location.shape) * location.dtype.itemsize
         check_expansion(self._nbytes, self._source.file, f"{what}, of shape {location.shape},")
         self.are_numpy.append(leaf.is_numpy)
+        first = self._first_names.setdefault(location.identity(), name)
+        if first != name and 0 not in location.shape:
+            self.table.tied_to[name] = first
         return Slot(self.table.add(name, *location))

@@ -104,8 +104,12 @@ class Run(StandIn):
         if self.value is None:
             raw = self.raw(reader)
             try:
-                text = None if self.kind == "bytes" else raw.decode()
-                self.value = raw if text is None else text.encode("latin-1") if self.kind == "latin-1" else text
+                if self.kind == "bytes":
+                    self.value = raw
+                elif self.kind == "latin-1":
+                    self.value = raw.decode().encode("latin-1")
+                else:
+                    self.value = raw.decode()
             except UnicodeError:
                 if self.kind != "python 2":
                     raise reader.damaged(f"has a string at byte {self.offset} that cannot be decoded") from None
@@ -140,7 +144,9 @@ class Unpickler:
         self._memo: dict[int, Any] = {}
 
     def load(self) -> Any:
-        self._stack, self._marked, self._memo = [], [], {}
+        self._stack = []
+        self._marked = []
+        self._memo = {}
         take = self.cursor.take
         try:
             while (code := take(1, _PART)) != op.STOP:
@@ -223,7 +229,8 @@ class Unpickler:
 
     def _parsed_line(self, parse: Callable[[bytes], _T]) -> _T:
         """Protocol 0 has everything as lines of text, and later ones a few things."""
-        start, parts = self.cursor.position, []
+        start = self.cursor.position
+        parts = []
         while (length := (ahead := self.cursor.peek(_SHORT_BYTES)).find(b"\n")) < 0:
             if not ahead:
                 raise self.damaged(f"has an unfinished line at byte {start}; the file may be truncated")
@@ -235,7 +242,8 @@ class Unpickler:
             raise self.damaged(f"has {line[:60]!r} at byte {start}, where a number or a string belongs") from None
 
     def _python_2_line(self, _: int) -> None:
-        offset, stored = self.cursor.position, self._parsed_line(_unquoted)
+        offset = self.cursor.position
+        stored = self._parsed_line(_unquoted)
         self._push(stored.decode() if stored.isascii() else Run(offset, len(stored), "python 2", stored, escaped=True))
 
     def _long(self, nbytes: int) -> None:
@@ -247,7 +255,8 @@ class Unpickler:
         if nbytes > _SHORT_BYTES:
             self._push(Run(self.cursor.skip(nbytes, f"a payload of {nbytes} bytes"), nbytes, kind))
             return
-        offset, stored = self.cursor.position, self.cursor.take(nbytes, _PART)
+        offset = self.cursor.position
+        stored = self.cursor.take(nbytes, _PART)
         if kind != "bytes" and stored.isascii():
             self._push(stored.decode())
         else:

@@ -91,7 +91,8 @@ def encode(old: Bits, new: Bits) -> tuple[int, int, bytes | None] | None:
     folded = (moved << 1) ^ (moved >> (8 * old.itemsize - 1))  # small steps in either direction become small numbers
     gaps = positions.astype(_GAP)
     gaps[1:] -= gaps[:-1] + _GAP.type(1)
-    frame, parts = _codecs.compressor.compressobj(gaps.nbytes + folded.nbytes), []
+    frame = _codecs.compressor.compressobj(gaps.nbytes + folded.nbytes)
+    parts = []
     for words in (gaps, folded):
         for plane in np.ascontiguousarray(words.view(np.uint8).reshape(len(words), -1).T):
             # A block for each plane, and so a code of its own, since their statistics differ.
@@ -110,7 +111,8 @@ def decode(data: Bits, elements: int, bits: np.dtype[Any], size: int, what: str)
     except zstandard.ZstdError as error:
         raise FormatError(f"{what} has a change that cannot be decompressed: {error}") from None
     rows = planes.reshape(-1, elements)
-    gaps, folded = _joined(rows[: _GAP.itemsize], _GAP), _joined(rows[_GAP.itemsize :], bits)
+    gaps = _joined(rows[: _GAP.itemsize], _GAP)
+    folded = _joined(rows[_GAP.itemsize :], bits)
     positions = np.add(gaps, 1, dtype=np.intp)
     positions[0] -= 1
     if np.cumsum(positions, out=positions)[-1] >= size:
@@ -135,11 +137,13 @@ def checked_changes(index: Hashes, data_bytes: int, segments: Segments, widths: 
     """`widths` has the size of an element of each tensor."""
     if len(index) > len(segments):
         raise FormatError(f"{what} changes {len(index)} segments, but the weights have {len(segments)}")
-    changes, last = list(map(Change._make, index.tolist())), -1
+    changes = list(map(Change._make, index.tolist()))
+    last = -1
     for change in changes:
         if not last < change.segment < len(segments):
             raise FormatError(f"{what} names segment {change.segment}, which is out of order or does not exist")
-        last, size = change.segment, segments.sizes[change.segment]
+        last = change.segment
+        size = segments.sizes[change.segment]
         fits = change.elements * widths[segments.rows[last]] <= size if change.elements else change.nbytes == size
         if not fits or change.offset + change.nbytes > data_bytes:
             raise FormatError(f"{what} has a change that does not fit segment {last}, or lies outside the file")

@@ -69,7 +69,10 @@ def parse_header(header: bytes, what: str, size: int | None = None) -> tuple[Tab
     table.metadata = {key: value for key, value in metadata.items() if not key.startswith(OWN_KEYS)}
     if sealed:
         _add_own_content(table, metadata.get(seal.CONTENT_KEY, ""), what, (start, end))
-    elif seal.CONTENT_KEY in metadata:
+        return table, end
+    if metadata.get("format") == "pt":
+        table.origins = ["torch"] * len(table.names)
+    if seal.CONTENT_KEY in metadata:
         with suppress(FormatError):  # rewritten by another tool: the tree is kept only while it still fits
             _add_own_content(table, metadata[seal.CONTENT_KEY], what, None)
     return table, end
@@ -79,7 +82,8 @@ def _as_row(fields: dict[str, Any]) -> Any:
     """Turns each entry into a tuple as it is parsed. Tens of thousands of live dicts and lists would set off
     full collections, and a call into Python lets an event loop have the GIL meanwhile.
     """
-    shape, offsets = fields.get("shape"), fields.get("data_offsets")
+    shape = fields.get("shape")
+    offsets = fields.get("data_offsets")
     if type(shape) is list and type(offsets) is list and len(offsets) == 2 and type(fields.get("dtype")) is str:
         return fields["dtype"], tuple(shape), offsets[0], offsets[1]
     return fields
@@ -105,7 +109,8 @@ def _fill_columns(table: Table, entries: list[Any], what: str) -> tuple[list[int
                 sizes = {shape: checked_nbytes(shape, 8, what) // 8 for shape in set(shapes)}
                 needed = map(mul, map(sizes.__getitem__, shapes), [dtype.itemsize for dtype in dtypes])
                 if list(needed) == list(map(sub, ends, begins)):
-                    table.dtypes, table.shapes = dtypes, shapes
+                    table.dtypes = dtypes
+                    table.shapes = shapes
                     return begins, ends
     ranges = [_add_row(table, row, entry, what) for row, entry in enumerate(entries)]
     return [begin for begin, _ in ranges], [end for _, end in ranges]
@@ -115,7 +120,9 @@ def _add_row(table: Table, row: int, entry: object, what: str) -> tuple[int, int
     what = f"tensor {table.names[row]!r:.200} of {what}"
     if type(entry) is not tuple:
         raise FormatError(f"{what} lacks a dtype, a shape or a pair of data_offsets")
-    code, shape, offsets = entry[0], list(entry[1]), list(entry[2:])
+    code = entry[0]
+    shape = list(entry[1])
+    offsets = list(entry[2:])
     if any(type(offset) is not int for offset in offsets):
         raise FormatError(f"the data_offsets of {what} are not two whole numbers")
     if code not in DTYPE_OF_CODE and code not in PACKED_BITS:
@@ -184,8 +191,11 @@ def _add_sealed_content(table: Table, content: dict[str, Any], start: int, end: 
     if any(count < 1 for _, count in runs) or sum(count for _, count in runs) != len(table.names):
         raise ValueError("origins")
     table.origins = [origin for origin, count in runs for _ in range(count)]
+    table.set_dim_orders(content.get("dim_orders", {}), "its header")
+    table.tied_to = {name: str(first) for name, first in content.get("ties", {}).items()}
     if "blocks" in content:
-        block_bytes, digests = content["block_bytes"], bytes.fromhex(content["blocks"])
+        block_bytes = content["block_bytes"]
+        digests = bytes.fromhex(content["blocks"])
         if type(block_bytes) is not int or block_bytes < _SMALLEST_BLOCK:
             raise ValueError("block_bytes")
         if len(digests) != DIGEST_BYTES * -(-(end - start) // block_bytes):

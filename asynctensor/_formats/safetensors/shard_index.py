@@ -43,10 +43,8 @@ def looks_like_json(head: bytes) -> bool:
 
 def read_index(file: ByteRanges) -> dict[str, str]:
     """The file of each tensor, as a path below the index's folder."""
-    too_deep, invalid = (
-        "is nested too deeply to be a shard index",
-        "starts like a shard index, but is not valid JSON: {}",
-    )
+    too_deep = "is nested too deeply to be a shard index"
+    invalid = "starts like a shard index, but is not valid JSON: {}"
     index = parse_json(
         read_whole(file, "a shard index"), file.name, too_deep=too_deep, invalid=invalid, only_utf8=False
     )

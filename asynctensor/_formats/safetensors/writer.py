@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from json.encoder import encode_basestring
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats import seal
@@ -16,6 +16,8 @@ from asynctensor._formats.safetensors.reader import METADATA_KEY, OWN_KEYS, PREF
 from asynctensor._formats.table import DIGEST_BYTES, MAX_HEADER_BYTES, Shard
 from asynctensor.layout._dtypes import FLOAT4_X2, DType
 from asynctensor.layout._lod import Lod
+
+T = TypeVar("T")
 
 BLOCK_BYTES = 4 << 20
 _MOST_BLOCKS = 1 << 20  # blocks grow beyond 4 TiB, to keep the header small
@@ -30,6 +32,8 @@ class Entry(NamedTuple):
     origin: str = "numpy"  # the framework, with ":device" if it was not on the host
     lod: Lod | None = None
     packed: tuple[str, tuple[int, ...]] | None = None  # the code and shape to store, for sub-byte values
+    dim_order: tuple[int, ...] | None = None  # in memory, unless that is C order; a file's bytes are in C order
+    tied_to: str | None = None  # the first name of a tensor that has several
 
 
 @dataclass(slots=True)
@@ -43,13 +47,25 @@ class Entries:
     origins: list[str] = field(default_factory=list)
     lods: list[Lod | None] = field(default_factory=list)
     packed: list[tuple[str, tuple[int, ...]] | None] = field(default_factory=list)
+    dim_orders: list[tuple[int, ...] | None] = field(default_factory=list)
+    tied_to: list[str | None] = field(default_factory=list)
 
     @staticmethod
     def of(entries: Iterable[Entry]) -> "Entries":
         return Entries(*map(list, zip(*entries, strict=True)))
 
     def _columns(self) -> tuple[list[Any], ...]:
-        return self.names, self.dtypes, self.shapes, self.sizes, self.origins, self.lods, self.packed
+        return (
+            self.names,
+            self.dtypes,
+            self.shapes,
+            self.sizes,
+            self.origins,
+            self.lods,
+            self.packed,
+            self.dim_orders,
+            self.tied_to,
+        )
 
     def __len__(self) -> int:
         return len(self.names)
@@ -67,6 +83,19 @@ class Entries:
         if rows == range(len(self)):
             return self
         return Entries(*[list(map(column.__getitem__, rows)) for column in self._columns()])
+
+    def ties(self) -> dict[int, int]:
+        """For each row that is the same tensor as an earlier one of these, that row."""
+        if self.tied_to.count(None) == len(self):
+            return {}
+        row_of = {name: row for row, name in enumerate(self.names)}
+        return {row: row_of[first] for row, first in enumerate(self.tied_to) if first in row_of}
+
+    def by_name(self, column: Sequence[T | None]) -> dict[str, T]:
+        """The values of one of the columns, for the rows that have any."""
+        if column.count(None) == len(column):
+            return {}
+        return {name: value for name, value in zip(self.names, column, strict=True) if value is not None}
 
     def check(self) -> None:
         """Raise for the first that safetensors cannot hold."""
@@ -150,7 +179,8 @@ class Header:
         }
         text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False) + _rows(entries, begins) + "}"
         cut = text.index(_BLOCKS_FIELD) + len(_BLOCKS_FIELD) if checksum else 0
-        self._before, self._after = seal.OPENING + text[:cut].encode(), text[cut:].encode()
+        self._before = seal.OPENING + text[:cut].encode()
+        self._after = text[cut:].encode()
         self._digest_bytes = -(-self.data_bytes // self.block_bytes) * DIGEST_BYTES if checksum else 0
         needed = PREFIX_BYTES + len(self._before) + 2 * self._digest_bytes + len(self._after) + seal.LEAST_PADDING
         self.nbytes = -(-max(needed, least_bytes) // alignment) * alignment
@@ -168,13 +198,14 @@ class Header:
 
 
 def _rows(entries: Entries, begins: list[int]) -> str:
-    codes, shapes = list(map(CODE_OF_DTYPE.__getitem__, entries.dtypes)), entries.shapes.copy()
-    for row, packed in enumerate(entries.packed if any(entries.packed) else ()):
-        if packed:
-            codes[row], shapes[row] = packed
-    for row, dtype in enumerate(entries.dtypes if FLOAT4_X2 in entries.dtypes else ()):
-        if dtype is FLOAT4_X2:
-            shapes[row] = (*shapes[row][:-1], 2 * shapes[row][-1])
+    codes = list(map(CODE_OF_DTYPE.__getitem__, entries.dtypes))
+    shapes = entries.shapes.copy()
+    if any(entries.packed) or FLOAT4_X2 in entries.dtypes:
+        for row, (dtype, packed) in enumerate(zip(entries.dtypes, entries.packed, strict=True)):
+            if packed:
+                codes[row], shapes[row] = packed
+            elif dtype is FLOAT4_X2:
+                shapes[row] = (*shapes[row][:-1], 2 * shapes[row][-1])
     dims = {shape: ",".join(map(str, shape)) for shape in set(shapes)}
     rows = zip(map(encode_basestring, entries.names), codes, shapes, begins, entries.sizes, strict=True)
     return "".join(
@@ -194,6 +225,10 @@ def _content(entries: Entries, tree: tuple[Any] | None, shard: Shard | None, own
         content["tree"] = tree[0]
     if any(entries.lods):
         content["lod"] = {name: lod for name, lod in zip(entries.names, entries.lods, strict=True) if lod}
+    if dim_orders := entries.by_name(entries.dim_orders):
+        content["dim_orders"] = dim_orders
+    if ties := entries.by_name(entries.tied_to):
+        content["ties"] = ties
     if shard is not None:
         content["shard"] = {"save": shard.save, "index": shard.position, "count": shard.total}
         if shard.tree is not None:

@@ -6,7 +6,7 @@ from functools import partial
 
 from asynctensor._errors import FormatError
 from asynctensor._formats.limits import quoted
-from asynctensor._formats.table import ByteRanges, Detail, Piece, Table
+from asynctensor._formats.table import ByteRanges, Crc, Located, Piece, Table
 from asynctensor._formats.torch import zipped
 from asynctensor._formats.unreadable import refusal
 from asynctensor._formats.zip_archive import Archive
@@ -19,8 +19,10 @@ class _Window:
     """A range of a file, as a file. Its ends are read once, since each read may be a request to a server."""
 
     def __init__(self, file: ByteRanges, item: "Embedded") -> None:
-        self.name, self.size = f"{quoted(item.name)} in {file.name}", item.nbytes
-        self._file, self._start = file, item.offset
+        self.name = f"{quoted(item.name)} in {file.name}"
+        self.size = item.nbytes
+        self._file = file
+        self._start = item.offset
         self._head = file.read(item.offset, min(item.nbytes, 2 * _EDGE_BYTES)) if item.nbytes else b""
         self._tail = b""
 
@@ -40,7 +42,7 @@ class Embedded:
     name: str
     offset: int
     nbytes: int
-    _located: tuple[int, Detail | None] | None = None
+    _located: Located | None = None
 
     def read_value(self, file: ByteRanges) -> Table:
         """A dict that holds the saved value under `name`. The offsets count in `file`."""
@@ -48,8 +50,7 @@ class Embedded:
         if window.read(0, min(4, window.size)) != b"PK\3\4":
             return Table("torch", unreadable={self.name: "bytes that are damaged, or that torch.save did not write"})
         table = zipped.read_table(window, under=self.name)
-        if window.size > zipped.CHECKED_PICKLE_BYTES:  # plain values pass no other checksum
-            _check_entries(window, ".pkl")
+        table.crcs = self._crcs_in_file(table)
         table.offsets = [self.offset + offset for offset in table.offsets]
         moved: dict[object, Callable[[ByteRanges], bytes]] = {}  # views of one payload go on sharing its decoder
         for row, detail in table.details.items():
@@ -60,11 +61,12 @@ class Embedded:
                     else Piece(offset, nbytes, moved.setdefault(decode, partial(self._decode, decode)))
                     for offset, nbytes, decode in detail.pieces
                 ]
-                table.offsets[row], table.details[row] = 0, replace(detail, pieces=pieces)
+                table.offsets[row] = 0
+                table.details[row] = replace(detail, pieces=pieces)
         return table
 
-    def locate_tensor(self, dtype: DType, shape: tuple[int, ...], file: ByteRanges) -> tuple[int, Detail | None]:
-        """The offset in `file` of the one tensor that it must hold, and how that is stored."""
+    def locate_tensor(self, dtype: DType, shape: tuple[int, ...], file: ByteRanges) -> Located:
+        """Find in `file` the one tensor that it must hold."""
         if self._located is None:
             window = _Window(file, self)
             table = zipped.read_table(window, under=self.name)
@@ -77,20 +79,17 @@ class Embedded:
                 )
             if (detail := table.details.get(0)) is not None and detail.pieces is not None:
                 raise FormatError(f"{window.name} is compressed, which PyTorch's checkpoints never are")
-            self._located = self.offset + table.offsets[0], detail
+            self._located = Located(self.offset + table.offsets[0], detail, self._crcs_in_file(table))
         return self._located
 
     def check(self, file: ByteRanges) -> None:
         """Raise if it is damaged."""
-        _check_entries(_Window(file, self), "")
+        archive = Archive(_Window(file, self))
+        for name in archive.entries:
+            archive.check_entry(name)
+
+    def _crcs_in_file(self, table: Table) -> list[Crc]:
+        return [crc._replace(offset=self.offset + crc.offset) for crc in table.crcs]
 
     def _decode(self, decode: Callable[[ByteRanges], bytes], file: ByteRanges) -> bytes:
         return decode(_Window(file, self))
-
-
-def _check_entries(window: _Window, suffix: str) -> None:
-    archive = Archive(window)
-    for name in archive.entries:
-        if name.endswith(suffix):
-            piece = archive.locate(name)
-            (piece.decode or archive.checker(name, piece))(window)

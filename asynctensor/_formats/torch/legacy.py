@@ -13,13 +13,15 @@ _COUNT_BYTES = 8
 
 
 def read_table(file: ByteRanges) -> Table:
-    cursor, index = Cursor(file), StorageIndex()
+    cursor = Cursor(file)
+    index = StorageIndex()
     reader = Unpickler(cursor, TORCH_GLOBALS, pickle_limit(file), index)
     reader.load()  # the magic number, by which the file was recognised
     if reader.load() != _VERSION:
         raise FormatError(f"{file.name} is a pre-zip torch.save file whose version is not {_VERSION}")
     reader.load()  # describes the writer's machine, but storages are little-endian on all
-    root, keys = reader.load(), reader.load()
+    root = reader.load()
+    keys = reader.load()
     if type(keys) is not list or not all(type(key) is str for key in keys) or sorted(keys) != sorted(index.nbytes):
         raise FormatError(f"{file.name} is damaged: its list of storages is not the {len(index.nbytes)} that it uses")
     # The counts repeat what the pickle said. Each would cost a read, so the file's length is checked instead.

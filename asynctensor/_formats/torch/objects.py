@@ -82,7 +82,8 @@ class StorageIndex:
             case str() if found := _STORAGE_AS_TEXT.fullmatch(identity):
                 return self(("storage", Global(found[1]), found[2], None, int(found[3])), reader)
             case ["storage", Global(name=kind), str(key), _, count, *view] if view in ([], [None]):
-                start, length = 0, count
+                start = 0
+                length = count
             case ["storage", Global(name=kind), str(key), _, count, [_, start, length]]:  # a view, before PyTorch 0.4
                 pass
             case _:
@@ -107,7 +108,9 @@ class _Tensor(Leaf):
     neg: bool = False
 
     def locate(self, source: PickleSource, what: str) -> Placement:
-        dtype, shape, storage = self.dtype, self.shape, self.storage
+        dtype = self.dtype
+        shape = self.shape
+        storage = self.storage
         nbytes = checked_nbytes(shape, dtype.itemsize, what)
         if len(self.strides) != len(shape) or not all(map(_is_index, (self.offset, *self.strides))):
             raise FormatError(f"{what} of shape {shape} has an invalid offset or strides")

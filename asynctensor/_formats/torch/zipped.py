@@ -11,8 +11,8 @@ from asynctensor._formats.torch.objects import TORCH_GLOBALS, StorageIndex
 from asynctensor._formats.zip_archive import Archive
 
 _PICKLE = "data.pkl"
-# A pickle up to this size is read at once, and checked. A larger one likely holds NumPy payloads to step over.
-CHECKED_PICKLE_BYTES = 4 << 20
+# A pickle up to this size is read once. A larger one likely holds NumPy payloads, and is checked without being kept.
+_SMALL_PICKLE_BYTES = 4 << 20
 
 
 def read_table(file: ByteRanges, under: str | None = None) -> Table:
@@ -22,12 +22,15 @@ def read_table(file: ByteRanges, under: str | None = None) -> Table:
         return npz.read_members(archive, file)
     folder = _top_folder(archive, file.name)
     name = folder + _PICKLE
-    piece, inflated = archive.locate(name), None
+    piece = archive.locate(name)
+    inflated = None
     if piece.decode is not None:
         inflated = MemoryRanges(file.name, archive.read(name, MAX_HEADER_BYTES))
     cursor = Cursor(inflated or file, piece.offset, piece.offset + piece.nbytes)
-    if inflated is None and piece.nbytes <= CHECKED_PICKLE_BYTES:
+    if inflated is None and piece.nbytes <= _SMALL_PICKLE_BYTES:
         archive.check(name, cursor.peek(piece.nbytes))
+    elif inflated is None:
+        archive.check_entry(name)
 
     index = StorageIndex()
     reader = Unpickler(cursor, TORCH_GLOBALS, pickle_limit(file), index)
@@ -42,9 +45,7 @@ def read_table(file: ByteRanges, under: str | None = None) -> Table:
     source = PickleSource(file, inflated, storages, _is_big_endian(archive, folder + "byteorder", file.name))
     table = build_table("torch", root if under is None else {under: root}, reader, source)
     table.zipped = True
-    table.unchecked = [
-        (piece, archive.checker(prefix + key, piece)) for key, piece in storages.items() if piece.decode is None
-    ]
+    table.crcs = archive.crcs_of({prefix + key: piece for key, piece in storages.items()})
     return table
 
 

@@ -18,7 +18,8 @@ class CupyArrays(Framework):
     name = "cupy"  # no `module` to look for: a usable cuda place has imported it
 
     def describe(self, array: Array) -> Region:
-        memory, strides = array.data, None if array.flags.c_contiguous else array.strides
+        memory = array.data
+        strides = None if array.flags.c_contiguous else array.strides
         return Region(gpu_place(memory.device_id), memory.ptr, array.shape, strides, from_numpy(array.dtype), array)
 
     def current_streams(self, place: Place) -> Sequence[Stream]:

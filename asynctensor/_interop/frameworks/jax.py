@@ -64,7 +64,8 @@ class JaxArrays(Framework):
         if place.is_host:
             return allocate(place, shape, dtype)
         # All that a transfer brings is held until its end, and JAX may have set most of the GPU aside for itself.
-        nbytes, (free, total) = math.prod(shape) * dtype.itemsize, backend_of(place).free_memory(place.index) or (0, 0)
+        nbytes = math.prod(shape) * dtype.itemsize
+        free, total = backend_of(place).free_memory(place.index) or (0, 0)
         fits = _Stopover.on_gpus + nbytes <= total * _STOPOVER_SHARE and 2 * nbytes < free
         region = allocate(place, shape, dtype, None, stream) if fits else allocate(CPU, shape, dtype)
         region.owner = _Stopover(place.index, region.owner, nbytes if fits else 0)
@@ -106,7 +107,9 @@ class _Stopover:
     on_gpus = 0  # the bytes of them all; only an estimate, as threads may race
 
     def __init__(self, device: int, memory: object, gpu_bytes: int) -> None:
-        self.device, self._memory, self._gpu_bytes = device, memory, gpu_bytes
+        self.device = device
+        self._memory = memory
+        self._gpu_bytes = gpu_bytes
         _Stopover.on_gpus += gpu_bytes
 
     def __del__(self) -> None:

@@ -23,7 +23,9 @@ class PlacedJaxArrays(JaxArrays):
     """
 
     def __init__(self, target: object, *, committed: bool = True, weak: bool = False) -> None:
-        self._target, self._committed, self._weak = target, committed, weak
+        self._target = target
+        self._committed = committed
+        self._weak = weak
 
     def check_dtype(self, dtype: DType) -> None:
         try:

@@ -38,7 +38,8 @@ class NumpyArrays(Framework):
         except TypeError:
             return None
         addresses = addresses_of(arrays)
-        shapes, sizes = list(map(attrgetter("shape"), arrays)), list(map(attrgetter("nbytes"), arrays))
+        shapes = list(map(attrgetter("shape"), arrays))
+        sizes = list(map(attrgetter("nbytes"), arrays))
         flags = list(map(attrgetter("flags.num"), arrays))
         usual = {each for each in set(flags) if each & _USUAL_FLAGS == _USUAL_FLAGS}
         regions = Regions(host_places(addresses), addresses, shapes, dtypes, sizes, list(arrays))
@@ -48,7 +49,8 @@ class NumpyArrays(Framework):
         """Only `resize(refcheck=False)` does that."""
 
         def find() -> int | None:
-            addresses, sizes = addresses_of(arrays), list(map(attrgetter("nbytes"), arrays))
+            addresses = addresses_of(arrays)
+            sizes = list(map(attrgetter("nbytes"), arrays))
             if addresses == regions.addresses and sizes == regions.sizes:
                 return None
             pairs = zip(

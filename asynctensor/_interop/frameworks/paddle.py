@@ -51,7 +51,8 @@ class PaddleArrays(Framework):
         holder = paddle.base.core.DenseTensor()
         holder._share_data_with(dense)
         tensor = array if dense is not array else paddle.Tensor(value=holder, place=holder._place())
-        dtype, address = _dtype_of(tensor.dtype), tensor.data_ptr()
+        dtype = _dtype_of(tensor.dtype)
+        address = tensor.data_ptr()
         strides = tuple(each * dtype.itemsize for each in tensor.strides)
         return Region(_place_of(tensor.place, address), address, shape, strides, dtype, holder)
 

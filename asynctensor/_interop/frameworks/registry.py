@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from collections.abc import Collection, Iterable
 from copy import copy
 
 import numpy as np
@@ -50,6 +51,7 @@ class ForeignArrays(Framework):
 NUMPY, CUPY, TORCH, JAX, TENSOR = NumpyArrays(), CupyArrays(), TorchArrays(), JaxArrays(), OwnTensors()
 PADDLE, FOREIGN = PaddleArrays(), ForeignArrays()
 BY_NAME: dict[str, Framework] = {each.name: each for each in (NUMPY, CUPY, TORCH, JAX, TENSOR)}
+_SAVED_FROM = {**BY_NAME, PADDLE.name: PADDLE}
 
 _PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 ARRAY_TYPES: set[type] = {np.ndarray, Tensor}  # as far as they have been met
@@ -131,18 +133,44 @@ def is_installed(framework: Framework) -> bool:
     return module is None or module in sys.modules or importlib.util.find_spec(module) is not None
 
 
-def native_framework(place: Place) -> Framework:
-    """NumPy on the host, the one that a device's backend is built on, and ours where that is none."""
-    return NUMPY if place.is_host else BY_NAME[(*frameworks_on(place), TENSOR.name)[0]]
+def imported_frameworks() -> frozenset[Framework]:
+    """Those whose arrays the program is ready to be given."""
+    return frozenset([NUMPY, TENSOR, *(each for each in (TORCH, CUPY, JAX, PADDLE) if each.name in sys.modules)])
 
 
-def default_framework(place: Place, dtype: DType, source: Framework | None = None) -> Framework:
-    """The source's kind if it can live on the place, else the place's own, else ours."""
-    for framework in (source, native_framework(place)):
-        if framework is not None and is_installed(framework) and framework.lives_on(place):
-            try:
-                framework.check_dtype(dtype)
-            except TypeError:
-                continue
+def framework_of_origin(origin: str) -> Framework | None:
+    """The one that a file says an array was saved from. A colon in `origin` is followed by the kind of place."""
+    return _SAVED_FROM.get(origin.partition(":")[0])
+
+
+def native_frameworks(place: Place, imported: Collection[Framework]) -> list[Framework]:
+    """The kinds of array for a result that has none of its own, best first. The last is ours, which always serves."""
+    if place.is_host:
+        return [NUMPY, TENSOR]
+    names = frameworks_on(place)
+    preferred: list[Framework] = []
+    if TORCH.name in names and TORCH in imported:
+        preferred.append(TORCH)
+    if names:
+        preferred.append(BY_NAME[names[0]])
+    return [*preferred, TENSOR]
+
+
+def first_that_serves(candidates: Iterable[Framework | None], place: Place, dtype: DType) -> Framework:
+    for framework in candidates:
+        if (
+            framework is not None
+            and is_installed(framework)
+            and framework.lives_on(place)
+            and has_dtype(framework, dtype)
+        ):
             return framework
     return TENSOR
+
+
+def has_dtype(framework: Framework, dtype: DType) -> bool:
+    try:
+        framework.check_dtype(dtype)
+    except TypeError:
+        return False
+    return True

@@ -1,6 +1,8 @@
 """PyTorch tensors."""
 
+import math
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import compress, count, filterfalse
@@ -11,18 +13,22 @@ from typing import Any
 from asynctensor._devices.accelerator import has_started
 from asynctensor._devices.backend import device_errors
 from asynctensor._devices.memory import HUGE_PAGE, advise_huge_pages, array_at, join_huge_pages
+from asynctensor._devices.pinned import PinnedMemory
 from asynctensor._devices.place import CPU, PINNED, Place
-from asynctensor._devices.registry import backend_of, frameworks_on, gpu_place, usable_place
-from asynctensor._engine.allocate import allocate
+from asynctensor._devices.registry import backend_of, frameworks_on, gpu_place, pinning_backend, usable_place
 from asynctensor._engine.region import CONJ, NEG, Region, Shape, host_place, host_places
 from asynctensor._engine.regions import Regions, distinct, sizes_of
 from asynctensor._interop.frameworks.base import FindMoved, Framework, Orders
+from asynctensor._runtime.settings import MIB
 from asynctensor._types import Array, Stream
 from asynctensor.layout._dtypes import DTYPES, UINT8, DType
 from asynctensor.layout._layout import default_strides, strides_for
 
+_MOST_PINNED_BY_TORCH = 1024 * MIB  # of one call's results
+
 _dtypes: dict[Any, DType] = {}
 _plain_types: set[type] = set()
+_pinned_results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their ids
 
 
 class TorchArrays(Framework):
@@ -38,7 +44,9 @@ class TorchArrays(Framework):
             kind, advice = ("nested", "unbind") if array.is_nested else (array.layout, "to_dense")
             raise TypeError(f"a {kind} tensor is not dense; use .{advice}()")
         dtype = _dtypes.get(array.dtype) or _dtypes.setdefault(array.dtype, _dtype_of(array))
-        address, storage, itemsize = array.data_ptr(), array.untyped_storage(), dtype.itemsize
+        address = array.data_ptr()
+        storage = array.untyped_storage()
+        itemsize = dtype.itemsize
         if array.is_cuda:
             place = gpu_place(array.get_device())
         elif array.is_cpu:
@@ -67,7 +75,8 @@ class TorchArrays(Framework):
         try:
             for kind in set(map(type, arrays)) - _plain_types:
                 _check_type(torch, kind)
-            addresses, storages = list(map(tensor.data_ptr, arrays)), list(map(tensor.untyped_storage, arrays))
+            addresses = list(map(tensor.data_ptr, arrays))
+            storages = list(map(tensor.untyped_storage, arrays))
             shapes = list(map(tuple, map(attrgetter("shape"), arrays)))
             dtypes = list(map(_dtypes.__getitem__, map(attrgetter("dtype"), arrays)))
         except (TypeError, RuntimeError, KeyError):  # `describe` tells why, or learns the dtype
@@ -109,10 +118,14 @@ class TorchArrays(Framework):
     def owns_version(self, array: Array, nbytes: int) -> bool:
         return bool(nbytes == array.untyped_storage().nbytes())  # a view shares its counter with its base
 
+    def is_untouched(self, array: Array) -> bool:
+        return id(array) in _pinned_results and array._version == 0
+
     def find_moved(self, arrays: list[Array], regions: Regions) -> FindMoved:
         """`share_memory_` and `resize_` give a storage new memory, and free the old at once."""
         storages: list[Any] = regions.all_owners()
-        kind, sound = sys.modules["torch"].UntypedStorage, regions.addresses  # where they begin, unless they are views
+        kind = sys.modules["torch"].UntypedStorage
+        sound = regions.addresses  # where they begin, unless they are views
 
         def find() -> int | None:
             nonlocal sound
@@ -155,7 +168,7 @@ class TorchArrays(Framework):
     def allocate(self, place: Place, shape: Shape, dtype: DType, order: Shape | None, stream: Stream) -> Region:
         import torch
 
-        if place.is_host and not torch.is_inference_mode_enabled():
+        if place is CPU and not torch.is_inference_mode_enabled():
             return _empty(torch, place, "cpu", shape, dtype, order)
         return self.allocate_all(place, [shape], [dtype], {0: order} if order else {}, stream)[0]
 
@@ -171,18 +184,22 @@ class TorchArrays(Framework):
             if not place.is_host:
                 stack.enter_context(device_errors(place, "allocate a tensor"))
                 stack.enter_context(backend_of(place)._use_torch_stream(place.index, stream))
+            pins_itself = place is PINNED and _pins_itself(torch, sum(sizes_of(shapes, dtypes)), stack)
             if orders or place is PINNED:
-                rows = enumerate(shapes)
                 return Regions.of(
-                    _empty(torch, place, device, shape, dtypes[row], orders.get(row)) for row, shape in rows
+                    _empty(torch, place, device, shape, dtypes[row], orders.get(row), pins_itself)
+                    for row, shape in enumerate(shapes)
                 )
             # `empty_like` takes half the time of `empty`, so the first of each kind is the pattern for the rest.
-            kinds, patterns, empty_like = list(zip(shapes, dtypes, strict=True)), {}, torch.empty_like
+            kinds = list(zip(shapes, dtypes, strict=True))
+            patterns = {}
+            empty_like = torch.empty_like
             for shape, dtype in dict.fromkeys(kinds):
                 patterns[shape, dtype] = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
             unused = patterns.copy()
             tensors = [unused.pop(kind) if kind in unused else empty_like(patterns[kind]) for kind in kinds]
-        addresses, sizes = list(map(_address_getter(torch, place), tensors)), sizes_of(shapes, dtypes)
+        addresses = list(map(_address_getter(torch, place), tensors))
+        sizes = sizes_of(shapes, dtypes)
         if place is CPU and max(sizes, default=0) >= HUGE_PAGE:
             for address, size in zip(addresses, sizes, strict=True):
                 advise_huge_pages(address, size)
@@ -195,19 +212,46 @@ def _address_getter(torch: ModuleType, place: Place) -> Callable[[Array], int]:
     return backend._address_of if backend._has_made_up_addresses else torch.Tensor.data_ptr
 
 
-def _empty(torch: ModuleType, place: Place, device: object, shape: Shape, dtype: DType, order: Shape | None) -> Region:
+def _pins_itself(torch: ModuleType, nbytes: int, stack: ExitStack) -> bool:
+    """Whether pinned results come from PyTorch's own allocator. If so, this selects a device for it on `stack`.
+
+    Only that allocator learns of each `.to(device, non_blocking=True)`, on whichever stream, and so when a dropped
+    tensor may be used again. But it rounds sizes up to powers of two and never frees, so bulk results are ours.
+    """
+    backend = pinning_backend()
+    if nbytes > _MOST_PINNED_BY_TORCH or backend is None or not getattr(torch, backend.name).is_available():
+        return False
+    stack.enter_context(device_errors(backend.name, f"pin {nbytes} bytes of host memory"))
+    stack.enter_context(backend._on_any_device())
+    if backend.name == "cuda":
+        torch.cuda.init()  # or `describe` would not ask whether a tensor is pinned
+    return True
+
+
+def _empty(
+    torch: ModuleType,
+    place: Place,
+    device: object,
+    shape: Shape,
+    dtype: DType,
+    order: Shape | None,
+    pins_itself: bool = False,
+) -> Region:
     kind = getattr(torch, dtype.name)
     strides = default_strides(shape) if order is None else strides_for(shape, order)
-    if place is PINNED and 0 not in shape:
-        memory = allocate(place, shape, dtype)
-        flat = torch.from_numpy(array_at(memory.address, (memory.nbytes,), None, UINT8.numpy, memory.owner))
+    if place is PINNED and 0 not in shape and not pins_itself:
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory = PinnedMemory(nbytes, pinning_backend(), use="once")
+        flat = torch.from_numpy(array_at(memory.address, (nbytes,), None, UINT8.numpy, memory))
         tensor = torch.empty(0, dtype=kind, device=device).set_(flat.untyped_storage(), 0, shape, strides)
     else:
-        tensor = torch.empty_strided(shape, strides, dtype=kind, device=device)
+        tensor = torch.empty_strided(shape, strides, dtype=kind, device=device, pin_memory=pins_itself)
     byte_strides = None if order is None else tuple(each * dtype.itemsize for each in strides)
     region = Region(place, _address_getter(torch, place)(tensor), shape, byte_strides, dtype, tensor)
     if place is CPU:
         advise_huge_pages(region.address, region.nbytes)
+    elif place is PINNED:
+        _pinned_results[id(tensor)] = tensor
     return region
 
 

@@ -1,1 +1,1 @@
-"""From a source to a tree: find its files, select tensors, and read them."""
+"""From a catalog to the tree that a caller asked for."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, final
 
 from asynctensor._engine.regions import split_rows
@@ -17,20 +17,30 @@ _BATCHES_AHEAD = 2
 
 @final
 class ReadAhead:
-    """An iterator and an async iterator of ``(name, array)``. Tasks or threads that share it get each item once."""
+    """An iterator and an async iterator of ``(name, array)``. ``TensorFile.stream`` makes these.
+
+    Tasks or threads that share it get each item once.
+    """
 
     def __init__(
-        self, sizes: Sequence[int], read: Callable[[range], Transfer[dict[str, Any]]], check_open: Callable[[], None]
+        self,
+        names: Sequence[str],
+        sizes: Sequence[int],
+        tied: Mapping[int, str],
+        read: Callable[[range], Transfer[dict[str, Any]]],
+        check_open: Callable[[], None],
     ) -> None:
-        self._reading: deque[Transfer[dict[str, Any]]] = deque()
+        # `read` takes positions in `names`. It leaves out those that are `tied`, which get an earlier name's array.
+        self._reading: deque[tuple[range, Transfer[dict[str, Any]]]] = deque()
         self._ready: deque[tuple[str, Any]] = deque()
         self._lock = threading.Lock()  # never held across a wait
-        self._batches = deque(
-            range(first, min(first + _BATCH_TENSORS, rows[-1] + 1))
-            for rows in split_rows(sizes, _BATCH_BYTES)
-            for first in rows[::_BATCH_TENSORS]
-        )
-        self._read, self._check_open = read, check_open
+        self._batches = deque(_batches(sizes))
+        self._names = names
+        self._tied = tied
+        self._last_use = {first: position for position, first in sorted(tied.items())}
+        self._held: dict[str, Any] = {}  # the arrays that later names will get too
+        self._read = read
+        self._check_open = check_open
 
     def __iter__(self) -> Self:
         return self
@@ -59,21 +69,42 @@ class ReadAhead:
             if self._ready:
                 return self._ready.popleft()
             self._fill()
-            return self._reading[0] if self._reading else None
+            return self._reading[0][1] if self._reading else None
 
     def _accept(self, transfer: Transfer[dict[str, Any]], batch: dict[str, Any]) -> None:
         with self._lock:
-            if self._reading and self._reading[0] is transfer:  # another waiter may have been first
-                self._reading.popleft()
-                self._ready.extend(batch.items())
+            if self._reading and self._reading[0][1] is transfer:  # another waiter may have been first
+                positions, _ = self._reading.popleft()
+                self._ready.extend(self._with_tied(positions, batch) if self._tied else batch.items())
                 self._fill()
+
+    def _with_tied(self, positions: range, batch: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for position in positions:
+            name = self._names[position]
+            first = self._tied.get(position)
+            if first is None:
+                array = batch[name]
+                if name in self._last_use:
+                    self._held[name] = array
+            elif position == self._last_use[first]:
+                array = self._held.pop(first)
+            else:
+                array = self._held[first]
+            yield name, array
 
     def _fill(self) -> None:
         self._check_open()
         while len(self._reading) < _BATCHES_AHEAD and self._batches:
-            self._reading.append(self._read(self._batches[0]))
+            positions = self._batches[0]
+            self._reading.append((positions, self._read(positions)))
             self._batches.popleft()
 
     def __del__(self) -> None:
-        for transfer in self._reading:
+        for _, transfer in self._reading:
             job_of(transfer).cancel_later()
+
+
+def _batches(sizes: Sequence[int]) -> Iterator[range]:
+    for rows in split_rows(sizes, _BATCH_BYTES):
+        for first in rows[::_BATCH_TENSORS]:
+            yield range(first, min(first + _BATCH_TENSORS, rows[-1] + 1))

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from asynctensor._errors import MismatchError
-from asynctensor._interop.destinations import listed
-from asynctensor._io.read.catalog import Catalog, PickedRows
+from asynctensor._interop.matching import listed
+from asynctensor._io.sources.catalog import Catalog, PickedRows
 from asynctensor._trees.composites import SUBCLASS
 from asynctensor._trees.parts import composite_of_slots
 from asynctensor.layout import _indexing
@@ -28,9 +28,9 @@ def checked_slices(slices: Slices | None) -> Slices | None:
 
 
 def sliced(catalog: Catalog, slices: Slices, names: Sequence[str], rows: Sequence[int], whole: set[int]) -> Catalog:
-    """The same rows, of which `rows` are cut down, except those that must stay `whole`. It runs the caller's code.
+    """The same rows, of which `rows` are cut down. It runs the caller's code.
 
-    `names` are the new names of `rows`. A mapping may use those, or the file's.
+    `names` are the new names of `rows`. A mapping may use those, or the file's but for the rows that stay `whole`.
     """
     table = catalog.table
     if isinstance(slices, Mapping):
@@ -44,12 +44,12 @@ def sliced(catalog: Catalog, slices: Slices, names: Sequence[str], rows: Sequenc
             )
     views: dict[int, Layout] = {}
     for name, row in zip(names, rows, strict=True):
-        if row in whole:
-            continue
         if not isinstance(slices, Mapping):
             index = slices(name, table.shapes[row])
+        elif name in slices or table.names[row] in new_names:
+            index = slices.get(name)
         else:
-            index = slices.get(name if name in slices or table.names[row] in new_names else table.names[row])
+            index = slices.get(table.names[row])
         if index is not None:
             views[row] = _view_of(catalog, row, index, name)
     return catalog.with_views(views)
@@ -58,7 +58,7 @@ def sliced(catalog: Catalog, slices: Slices, names: Sequence[str], rows: Sequenc
 def check_subclasses_whole(before: Catalog, after: Catalog) -> None:
     """A tensor subclass would be rebuilt with its stored shape, around parts that no longer fit it."""
     table = before.table
-    for row, composites in composite_of_slots(table.tree and table.tree[0]).items():
+    for row, composites in composite_of_slots(table.skeleton).items():
         if composites[-1].metadata == SUBCLASS and after.layout(row) != before.layout(row):
             raise MismatchError(
                 f"slices cuts {table.names[row]!r} of {before.name}, which is a part of a tensor subclass; "
@@ -75,11 +75,14 @@ def indexed(catalog: Catalog, row: int, index: object, name: str) -> Catalog:
     view = _view_of(catalog, row, (slice(None), *rest), name)
     numbers = wrap_rows(numbers, view.shape[0], "index", f"{name!r} of {catalog.name}")
     part = catalog.part(row, view)
-    stored, table = part.stored(0), part.table
+    stored = part.stored(0)
+    table = part.table
     step, *strides = stored.byte_strides
     part.picked = PickedRows(stored.viewed(stored.address, stored.shape[1:], tuple(strides)), numbers * step)
     table.shapes[0] = (*numbers.shape, *stored.shape[1:])
-    table.details = {0: replace(table.details[0], strides=None, lod=None)} if table.details else {}
+    table.dim_orders = {}
+    if table.details:
+        table.details = {0: replace(table.details[0], strides=None, lod=None)}
     return part
 
 

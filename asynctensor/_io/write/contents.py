@@ -16,15 +16,32 @@ from asynctensor._io.write import torch_file
 from asynctensor._io.write.payload import Payload
 from asynctensor._trees.walk import Branch, Slot, nodes
 
+_NPZ = ".npz"
+
 
 def choose_format(format: str | None, name: str) -> str:
+    """The caller's `format=`, checked, or else the one that the file's name says."""
     formats = writable_formats()
     if format is None:
-        suffix = os.path.splitext(name)[1].lower()
+        suffix = _suffix_of(name)
+        if suffix == _NPZ:
+            raise ValueError(
+                f"{name} is named as NumPy's .npz, which can be read but not written; name it .safetensors, or pass "
+                'format="safetensors" to write that under this name'
+            )
         return next((each for each in formats if suffix in formats[each].suffixes), "safetensors")
     if not isinstance(format, str) or format not in formats:
         raise ValueError(f"format is {format!r}; it must be one of {', '.join(map(repr, formats))}")
     return format
+
+
+def is_named_as_another_format(name: str) -> bool:
+    """Whether the name says a format other than safetensors."""
+    return _suffix_of(name) == _NPZ or choose_format(None, name) != "safetensors"
+
+
+def _suffix_of(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
 
 
 def check_fits(format: str, payload: Payload, metadata: Mapping[str, str]) -> None:
@@ -68,13 +85,15 @@ def safetensors_contents(
     entries = payload.entries.take(rows)
     order = widest_first(entries)
     header = Header(entries, order, metadata=metadata, tree=tree, shard=shard, checksum=checksum, alignment=alignment)
-    regions, dtypes = payload.regions.take(rows).take(order), pick(entries.dtypes, order)
+    regions = payload.regions.take(rows).take(order)
+    dtypes = pick(entries.dtypes, order)
     return FileContents(regions, dtypes, header, checksum, payload.fetch)
 
 
 def records_contents(payload: Payload, headers: Mapping[int, bytes]) -> FileContents:
     """Each row of `headers` after its header, in their order."""
-    regions, dtypes = [], []
+    regions = []
+    dtypes = []
     for row, header in headers.items():
         regions += [first := header_region(header), payload.regions[row]]
         dtypes += [first.dtype, payload.entries.dtypes[row]]

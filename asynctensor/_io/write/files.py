@@ -21,8 +21,10 @@ async def write_side_by_side(
     """
     sinks: list[Sink] = []
     width = max(1, min(len(files), max(pipeline.window, 3), _MOST_FILES_AT_ONCE))
-    spares = [object() for _ in range(width - 1) if files[0][0].is_local]
-    width -= sum(not descriptors.take_spare(each) for each in spares)
+    spares: list[object] = []
+    if files and files[0][0].is_local:  # the job's own slot covers the first
+        spares = list(filter(descriptors.take_spare, [object() for _ in range(width - 1)]))
+        width = 1 + len(spares)
 
     async def write(location: Location, contents: FileContents) -> None:
         create = partial(location.create, durable=durable)

@@ -1,7 +1,6 @@
 """Keep the writers of one local folder apart, across processes. In an object store, conditional writes do that."""
 
 import errno
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -9,7 +8,9 @@ from asynctensor._runtime.job import Job, blocks_until
 from asynctensor._runtime.tasks import call
 from asynctensor._runtime.threads import unbounded
 from asynctensor._stores import descriptors
-from asynctensor._stores.base import Location
+from asynctensor._stores.base import SERVER_PATIENCE, Location
+from asynctensor._stores.local.file_lock import FileLock
+from asynctensor._stores.local.path import LocalPath
 
 LOCK_NAME = ".asynctensor.lock"
 _POLL_SECONDS = 0.02  # a blocking wait for a lock could not be cancelled
@@ -24,14 +25,22 @@ class FolderLock:
     """For `async with`, in a job with a file slot. It makes the folder, and removes it again if that is left empty."""
 
     def __init__(self, job: Job[Any], folder: Location, *, durable: bool) -> None:
-        self._job, self._folder, self._durable = job, folder, durable
+        self._job = job
+        self._folder = folder
+        self._durable = durable
         self._made_folder = False
-        self._unlock: Callable[[], None] = lambda: None
+        self._lock: FileLock | None = None
+
+    @property
+    def is_enforced(self) -> bool:
+        """Whether no other writer can be at work in the folder."""
+        return self._lock is not None and self._lock.is_enforced
 
     async def __aenter__(self) -> Self:
         try:
             if not await call(self._folder.pool, self._try_to_take):
                 descriptors.leave_slot(self._job)
+                self._job.patience = min(self._job.patience, SERVER_PATIENCE)
                 await call(unbounded, self._wait)
                 await descriptors.take_slot(self._job)
         except Exception:
@@ -44,8 +53,11 @@ class FolderLock:
 
     def _try_to_take(self) -> bool:
         self._made_folder |= self._folder.make_folder(durable=self._durable)
+        file = self._folder.child(LOCK_NAME)
+        if not isinstance(file, LocalPath):
+            return True
         try:
-            self._unlock = self._folder.child(LOCK_NAME).lock(temporary=True)[1]
+            self._lock = FileLock(file.path, file.name, temporary=True)
         except BlockingIOError:
             return False
         except FileNotFoundError:  # another writer's failure may just have removed the folder
@@ -61,7 +73,8 @@ class FolderLock:
             self._job.check()
 
     def _let_go(self, failed: bool) -> None:
-        self._unlock()
+        if self._lock is not None:
+            self._lock.release()
         if failed and self._made_folder:
             with suppress(OSError):
                 self._folder.remove_folder()

@@ -1,4 +1,9 @@
-"""A tree on its way out: what is to be stored for each array, fixed and checked at the call."""
+"""A tree on its way out: what is to be stored for each array, fixed and checked at the call.
+
+A payload is a skeleton and two tables with a row for each array: `entries`, which a header is made of, and `regions`,
+where the values are. Dim orders and ties are among the entries, so they survive when a snapshot replaces the regions.
+A stored object's arrays are not known at the call. It gets an empty branch, which `complete` fills in the job.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,24 +11,25 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from asynctensor._devices.channels import Event
-from asynctensor._engine.footprint import Footprint
 from asynctensor._engine.launch import Work, launch
 from asynctensor._engine.ordering import PathUse
-from asynctensor._engine.pipeline import Countdown
+from asynctensor._engine.pipeline import Countdown, Pipeline
 from asynctensor._engine.plans.write import Fetch
+from asynctensor._engine.region import Shape
 from asynctensor._engine.regions import Regions, sizes_of
+from asynctensor._engine.sources.base import Sources
+from asynctensor._engine.sources.choice import UNTIL_RELEASED
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._formats.safetensors.writer import Entries
 from asynctensor._formats.table import DEVICE_SUFFIX
 from asynctensor._interop.capture import Captured, alike, capture
-from asynctensor._interop.results import all_after_cast, cast_dtype
+from asynctensor._interop.results import captured_after_cast, cast_dtype
 from asynctensor._io.write.ties import without_ties
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Completion, Job
 from asynctensor._runtime.transfer import Transfer, job_of
 from asynctensor._trees.describe import describe_tree
 from asynctensor._trees.objects import KEPT, StoredObject
-from asynctensor._trees.parts import sparing_parts
 from asynctensor._trees.walk import PLAIN_TYPES, Branch, Opens, Slot, child_name, is_flat, nodes
 from asynctensor._types import DTypeLike, Skeleton, Tree
 from asynctensor.layout._dtypes import DType
@@ -74,15 +80,24 @@ class ObjectState(NamedTuple):
 class CapturedPayload(Payload):
     """Made and launched on the caller's thread.
 
-    A checkpoint takes the parts of `launch` in its own time: `ask_objects`, `note_versions` and `complete`.
+    A checkpoint takes the parts of `launch` in its own time: `ask_objects` and `complete`. `advice` is that
+    of `take_sources`; without it the tree is a copy of ours. `is_snapshot` says that the job will copy the tree first.
     """
 
     gathered: Countdown  # of the stored bytes; at its end the sources are checked and released
 
     def __init__(
-        self, tree: Tree, dtype: DTypeLike = None, *, ties_once: bool = False, opens: Opens = Opens.VALUES
+        self,
+        tree: Tree,
+        dtype: DTypeLike = None,
+        *,
+        advice: str | None = UNTIL_RELEASED,
+        is_snapshot: bool = False,
+        ties_once: bool = False,
+        opens: Opens = Opens.VALUES,
     ) -> None:
-        wanted, streams = cast_dtype(dtype), CallerStreams()
+        wanted = cast_dtype(dtype)
+        streams = CallerStreams()
         self.captured = captured = capture(tree, streams, opens=opens)
         if ties_once and (untied := without_ties(captured)) is not None:
             self.captured = captured = Captured(untied, streams)
@@ -95,6 +110,11 @@ class CapturedPayload(Payload):
             self._objects = self._set_objects_aside()
             self.description()
         self.events: list[Event] = streams.events()
+        if advice is None:
+            self.sources = Sources(captured)
+        else:
+            self.sources = captured.take(advice, stay_on_device=is_snapshot, is_awaited=is_snapshot)
+        self.regions = captured.regions
         self._states: list[Completion[dict[str, Any]]] = []
 
     def _set_objects_aside(self) -> list[tuple[str | None, Branch, StoredObject]]:
@@ -134,26 +154,19 @@ class CapturedPayload(Payload):
         """`work` finds the payload complete. Unless the job is `tracked`, no context waits for it."""
         with job:
             job.total_bytes = self.nbytes
-            self.captured.watch(job)
             self.ask_objects(job, {})
-            transfer = launch(
+            self.sources = self.sources.for_launch()
+            return launch(
                 job,
-                work,
-                reads=Footprint(self.regions),
+                partial(self._run, work),
+                reads=self.sources,
                 path=path,
                 events=self.events,
                 places=self.captured.places if tracked else (),
-                prepare=self._prepare,
+                prepare=self.complete,
                 background=background,
                 outlives_main=outlives_main,
             )
-            self.note_versions(job)
-        return transfer
-
-    def note_versions(self, job: Job[Any]) -> None:
-        """Just after the launch."""
-        if not job.has_unwritten_sources:
-            self.captured.note_versions()
 
     def ask_objects(self, job: Job[Any], previous: Mapping[str | None, Future[Mapping[str, Any]]]) -> None:
         """Have each stored object queue its snapshot, at the call. `previous` is by name.
@@ -172,14 +185,12 @@ class CapturedPayload(Payload):
         for name, _, value in self._objects:
             states.append(job_of(value._stored_state(previous.get(name))))
 
-    async def _prepare(self, job: Job[Any]) -> None:
-        await self.complete(job)
-        self.gathered = Countdown(job.total_bytes, partial(_release, self.captured, job))
+    async def _run(self, work: Work[T], pipeline: Pipeline) -> T:
+        self.gathered = Countdown(pipeline.job.total_bytes, partial(self.sources.all_read, pipeline))
+        return await work(pipeline)
 
     async def complete(self, job: Job[Any]) -> None:
-        """Wait for the arrays that were still being computed, and add those of the stored objects."""
-        self.captured.note_versions()  # only now, if an earlier transfer of ours was still to write them
-        await self.captured.resolve(job)
+        """Add the arrays of the stored objects."""
         if self._objects:  # their rows must not be added to the table that is shared with `captured`
             self.regions = self.regions.take(range(len(self.regions)))
         for (name, branch, _), state in zip(self._objects, self._states, strict=True):
@@ -220,20 +231,22 @@ def _is_ordinary(node: Skeleton) -> bool:
     )
 
 
-def _release(captured: Captured, job: Job[Any]) -> None:
-    captured.check_versions()
-    captured.end_exports()
-    job.watch.forget_sources()  # just checked
-    job.release()
-
-
 def _entries(captured: Captured, wanted: DType | None) -> Entries:
-    regions, origins = captured.regions, []
+    regions = captured.regions
+    count = len(regions)
+    origins = []
     for rows in alike(captured.frameworks, regions.places):
         suffix = "" if regions.places[rows.start].is_host else DEVICE_SUFFIX
         origins += [captured.frameworks[rows.start].name + suffix] * (rows.stop - rows.start)
-    dtypes = sparing_parts(
-        captured.skeleton, range(len(regions)), regions.dtypes, all_after_cast(regions.dtypes, wanted)
-    )
+    dtypes = captured_after_cast(captured, wanted)
     sizes = regions.sizes if wanted is None else sizes_of(regions.shapes, dtypes)
-    return Entries(captured.names, dtypes, regions.shapes, sizes, origins, captured.lods, [None] * len(regions))
+    dim_orders: list[Shape | None] = [None] * count
+    for row, order in regions.dim_orders().items():
+        dim_orders[row] = order
+    tied_to: list[str | None] = [None] * count
+    for row, first in captured.ties().items():
+        if dtypes[row] is dtypes[first]:  # a cast spares the parts of a tensor subclass
+            tied_to[row] = captured.names[first]
+    return Entries(
+        captured.names, dtypes, regions.shapes, sizes, origins, captured.lods, [None] * count, dim_orders, tied_to
+    )

@@ -30,7 +30,8 @@ class PiecewiseFile:
     def __init__(
         self, path: LocalPath, entries: Entries, growing: int | None, metadata: Mapping[str, str], block_bytes: int
     ) -> None:
-        self._path, self._metadata = path, metadata
+        self._path = path
+        self._metadata = metadata
         self._order = sorted(widest_first(entries), key=lambda row: row == growing)
         header = Header(entries, self._order, metadata=metadata, block_bytes=block_bytes)
         self._block_bytes = header.block_bytes
@@ -56,7 +57,8 @@ class PiecewiseFile:
             undo.pop_all()
 
     async def note_written(self, pipeline: Pipeline, start: int, end: int) -> None:
-        full, size = [], self._block_bytes
+        full = []
+        size = self._block_bytes
         with self._lock:
             for block in range((start - self._start) // size, -(-(end - self._start) // size)):
                 low = self._start + block * size
@@ -83,7 +85,8 @@ class PiecewiseFile:
             block_bytes *= 2
         blocks = range(header.data_bytes // size if header.block_bytes == size else 0)
         known = b"".join(self._digests[block] for block in blocks)
-        first, end = self._start + len(blocks) * size, self._start + header.data_bytes
+        first = self._start + len(blocks) * size
+        end = self._start + header.data_bytes
         pipeline.job.total_bytes = end - first
         rest = await self._hash(pipeline, first, end, header.block_bytes)
         await call(filesystem, finish, self.sink, header.encode(known + rest))

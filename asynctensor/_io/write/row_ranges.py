@@ -34,7 +34,9 @@ class RowRanges:
 
     @property
     def length(self) -> int:
-        return self.end if self.grows else self.shape[0] if self.shape else 1
+        if self.grows:
+            return self.end
+        return self.shape[0] if self.shape else 1
 
     def entry(self) -> Entry:
         shape = (self.end, *self.shape[1:]) if self.grows else self.shape

@@ -1,18 +1,16 @@
 """The contents of a `torch.save` file: a pickle of the tree, and a zip entry for each tensor's storage."""
 
-from asynctensor._engine.crc_sink import Trailer
 from asynctensor._engine.plans.write import header_region
-from asynctensor._engine.region import Region
+from asynctensor._engine.region import permuted
 from asynctensor._engine.regions import Regions, pick
-from asynctensor._engine.write_file import FileContents
+from asynctensor._engine.write_file import FileContents, Trailer
 from asynctensor._errors import FormatError
 from asynctensor._formats.advice import advice_for
 from asynctensor._formats.torch.pickler import encode_tensor, encode_tree, has_dtype
 from asynctensor._formats.zip_writer import CRC_OFFSET, ZipLayout
 from asynctensor._interop.capture import label
 from asynctensor._io.write.payload import Payload
-from asynctensor._io.write.ties import first_rows
-from asynctensor.layout._layout import is_row_major, row_major_strides
+from asynctensor.layout._layout import row_major_strides, strides_for
 
 
 def check_fits(payload: Payload) -> None:
@@ -27,19 +25,23 @@ def check_fits(payload: Payload) -> None:
 
 def contents(payload: Payload, *, checksum: bool) -> FileContents:
     """As with `torch.save`, tied tensors share a storage, and one in another dim order keeps its strides."""
-    entries, regions = payload.entries, payload.regions.take(range(len(payload.regions)))
-    firsts = range(len(regions)) if payload.fetch else first_rows(regions, entries.lods)
-    rows = [row for row, first in enumerate(firsts) if row == first]
+    entries = payload.entries
+    regions = payload.regions.take(range(len(entries)))
+    ties = entries.ties()
+    rows = [row for row in range(len(entries)) if row not in ties]
     tensors = {}
     for key, row in enumerate(rows):
-        strides = row_major_strides(entries.shapes[row])
-        if (region := regions.irregular.get(row)) is not None and (dense := _in_memory_order(region)) is not None:
-            regions[row] = dense
-            strides = tuple(abs(step) // region.dtype.itemsize for step in region.byte_strides)
-        tensors[row] = encode_tensor(key, entries.dtypes[row], entries.shapes[row], strides)
+        shape = entries.shapes[row]
+        dim_order = entries.dim_orders[row]
+        if dim_order is None:
+            strides = row_major_strides(shape)
+        else:
+            strides = strides_for(shape, dim_order)
+            regions[row] = permuted(regions[row], dim_order)
+        tensors[row] = encode_tensor(key, entries.dtypes[row], shape, strides)
     # Without a ".format_version", PyTorch reads the storages' offsets rather than assume its own writer's.
     records = {
-        "data.pkl": encode_tree(payload.skeleton, lambda slot: tensors[firsts[slot]]),
+        "data.pkl": encode_tree(payload.skeleton, lambda slot: tensors[ties.get(slot, slot)]),
         "byteorder": b"little",
         "version": b"3\n",
     }
@@ -57,13 +59,3 @@ def contents(payload: Payload, *, checksum: bool) -> FileContents:
     return FileContents(
         table.take(order), pick(dtypes, order), None, checksum, payload.fetch, trailer=trailer, tied_bytes=tied_bytes
     )
-
-
-def _in_memory_order(region: Region) -> Region | None:
-    """The region with its dims permuted to C order, if its elements lie without gaps in another."""
-    if region.strides is None:
-        return None
-    order = sorted(range(len(region.shape)), key=region.strides.__getitem__, reverse=True)
-    shape = tuple(pick(region.shape, order))
-    is_dense = is_row_major(shape, pick(region.strides, order), region.dtype.itemsize)
-    return region.viewed(region.address, shape, None) if is_dense else None

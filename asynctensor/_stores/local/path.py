@@ -1,18 +1,14 @@
 """Paths on local disk."""
 
 import errno
-import fcntl
 import os
 import re
 import stat
-import threading
-from collections.abc import Callable
 from contextlib import suppress
-from typing import ClassVar, Self
+from typing import Self
 
-from asynctensor._runtime.fork import after_fork
 from asynctensor._stores import syscalls
-from asynctensor._stores.base import Location, Sink, Source
+from asynctensor._stores.base import FileState, Location, Sink, Source
 from asynctensor._stores.file_object import FileSink, SequentialFileSource
 from asynctensor._stores.local.pipe import Pipe
 from asynctensor._stores.local.sink import LocalSink
@@ -96,6 +92,19 @@ class LocalPath(Location):
             return sorted(os.listdir(self.path))
         return []
 
+    def list_states(self) -> dict[str, FileState | None]:
+        states: dict[str, FileState | None] = {}
+        for name in self.list():
+            try:
+                found = os.stat(os.path.join(self.path, name))
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ELOOP):
+                    raise
+                states[name] = FileState(0, None)  # a broken link, or removed since the listing
+            else:
+                states[name] = FileState(found.st_size, found.st_mtime_ns)
+        return states
+
     def remove(self) -> None:
         with syscalls.naming(self.name), suppress(FileNotFoundError):
             os.unlink(self.path)
@@ -134,52 +143,6 @@ class LocalPath(Location):
             raise
         return True
 
-    def lock(self, *, temporary: bool = False) -> tuple[Callable[[], None], Callable[[], None]]:
-        # A forked worker would keep its dead parent's `flock`. `lockf` is per process, hence the set.
-        key, held = os.path.realpath(self.path), _Locks.held
-
-        def take() -> None:
-            try:
-                with syscalls.naming(self.name):
-                    fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES):
-                    raise BlockingIOError(errno.EAGAIN, "Locked by another process", self.name) from None
-                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):  # the filesystem has no locks
-                    raise
-
-        with _Locks.guard, syscalls.naming(self.name):
-            if key in held:
-                raise BlockingIOError(errno.EAGAIN, "Locked by another writer in this process")
-            descriptor = os.open(key, os.O_CREAT | os.O_RDWR, 0o666)
-            try:
-                if temporary:
-                    with suppress(OSError):  # whoever may write in the folder may take it over
-                        os.fchmod(descriptor, 0o666)
-                take()
-                if temporary and not _is_at(descriptor, key):
-                    raise BlockingIOError(errno.EAGAIN, "Removed by the process that held it", self.name)
-            except OSError:
-                os.close(descriptor)
-                raise
-            held.add(key)
-
-        def unlock() -> None:
-            if key in held and held is _Locks.held:
-                if temporary:
-                    with suppress(OSError):
-                        os.unlink(key)
-                syscalls.close_quietly(descriptor)
-                held.discard(key)
-
-        return take, unlock
-
-
-def _is_at(descriptor: int, path: str) -> bool:
-    with suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    return False
-
 
 def _names_a_descriptor(path: str) -> bool:
     while os.path.islink(path):
@@ -188,13 +151,3 @@ def _names_a_descriptor(path: str) -> bool:
             return True
         path = os.path.join(folder, os.readlink(path))
     return False
-
-
-class _Locks:
-    guard = threading.Lock()
-    held: ClassVar[set[str]] = set()
-
-
-@after_fork
-def _discard_locks() -> None:
-    _Locks.guard, _Locks.held = threading.Lock(), set()

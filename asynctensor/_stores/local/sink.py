@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -16,10 +17,18 @@ from asynctensor._stores.base import Sink
 from asynctensor._stores.local.access import inherit_access
 
 _SMALLEST_DIRECT_FILE = 4 * MIB
+STEM_LENGTH = 40  # how much of a file's name its temporary name repeats, since names have a limit in bytes
+_TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp", re.DOTALL)
 
 
 def temporary_name(basename: str) -> str:
-    return f".{basename[:40]}.{os.urandom(6).hex()}.tmp"  # shortened, since names have a limit in bytes
+    return f".{basename[:STEM_LENGTH]}.{os.urandom(6).hex()}.tmp"
+
+
+def temporary_stem(name: str) -> str | None:
+    """Give the start of the name that a temporary file was to get, or None for any other file."""
+    found = _TEMPORARY.fullmatch(name)
+    return None if found is None else found[1]
 
 
 class LocalSink(Sink):

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from asynctensor._runtime.fork import after_fork
 from asynctensor._stores import descriptors
-from asynctensor._stores.base import Halted
+from asynctensor._stores.base import FileState, Halted
 from asynctensor._stores.remote.errors import translated
 from asynctensor._stores.remote.probe import probe
 from asynctensor._stores.remote.server import server_at, write_retries
@@ -163,13 +163,16 @@ class RemoteObject:
     def delete(self) -> None:
         self.guarded(lambda: self.client.store(writing=True).delete(self.path))
 
-    def names_inside(self) -> list[str]:
+    def states_inside(self) -> dict[str, FileState | None]:
         def listing() -> Any:
             return self.client.store(writing=False).list_with_delimiter(self.path or None)
 
         found = self.patiently(lambda: self.guarded(listing))
-        paths = {*found["common_prefixes"], *(each["path"] for each in found["objects"])}
-        return sorted(path.rpartition("/")[2] for path in paths - {self.path})  # less any marker of the folder itself
+        states: dict[str, FileState | None] = dict.fromkeys(found["common_prefixes"])
+        for each in found["objects"]:
+            states[each["path"]] = FileState(each["size"], each["e_tag"])
+        states.pop(self.path, None)  # a marker of the folder itself
+        return {path.rpartition("/")[2]: state for path, state in states.items()}
 
 
 def _is_web(url: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from asynctensor._runtime.threads import unbounded
-from asynctensor._stores.base import Location, Sink, Source
+from asynctensor._stores.base import FileState, Location, Sink, Source
 from asynctensor._stores.remote.client import Client, RemoteObject, checked_options
 from asynctensor._stores.remote.errors import status_of
 from asynctensor._stores.remote.sink import RemoteSink
@@ -123,9 +123,12 @@ class BucketPath(Location):
         return super().write_if(version, data, durable=durable)
 
     def list(self) -> list[str]:
+        return sorted(self.list_states())
+
+    def list_states(self) -> dict[str, FileState | None]:
         with suppress(FileNotFoundError):
-            return self._object.names_inside()
-        return []
+            return self._object.states_inside()
+        return {}
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):

@@ -9,7 +9,7 @@ from asynctensor._runtime.job import blocks_until
 from asynctensor._runtime.settings import MIB, round_up
 from asynctensor._runtime.tasks import submit
 from asynctensor._runtime.threads import dedicated, unbounded
-from asynctensor._stores.base import Halted
+from asynctensor._stores.base import SERVER_PATIENCE, Halted
 from asynctensor._stores.remote.client import RemoteObject
 from asynctensor._stores.sequence import SequentialSink, as_bytes
 
@@ -29,6 +29,7 @@ class RemoteSink(SequentialSink):
     route = "remote"
     pool = unbounded
     piece_bytes = 4 * MIB
+    patience = SERVER_PATIENCE
 
     # What each running upload may have in flight. One that finds the budget spent still gets a little,
     # so that a stalled server holds up no other.

@@ -23,7 +23,8 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         if not isinstance(self._verify, bool):
             raise ValueError(f"verify in model_loader_extra_config must be true or false, not {self._verify!r}")
         as_default = copy.copy(load_config)  # the default loader refuses formats and options that it does not know
-        as_default.load_format, as_default.model_loader_extra_config = "auto", options
+        as_default.load_format = "auto"
+        as_default.model_loader_extra_config = options
         super().__init__(as_default)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, Array]]:

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from asynctensor._io.open import TensorFile, catalog_of, open
+from asynctensor._io.read.packed import as_float4, float4_rows
 from asynctensor._runtime.threads import unbounded
 from asynctensor._types import Array
 
@@ -24,7 +25,8 @@ _ABOUT_SHAPE = {
 def unread_tensors(path: str, is_wanted: Callable[[str], bool], verify: bool) -> Iterator[tuple[str, Array]]:
     """The file stays open while any of them lives, since a model may gather them all before it uses one."""
     held = _HeldOpen(open(path, verify=verify))
-    table = catalog_of(held.file).table
+    catalog = catalog_of(held.file)
+    table = as_float4(catalog, float4_rows(catalog.table)).table  # as the reads will give them
     for name, shape, dtype in zip(table.names, table.shapes, table.dtypes, strict=True):
         if is_wanted(name):
             yield name, _Unread(_Stored(held, name), tuple(map(range, shape)), getattr(torch, dtype.name))
@@ -40,7 +42,8 @@ class _Stored:
     """What the cuts of one tensor share. Once it has been read `whole`, they are views of that, as of any tensor."""
 
     def __init__(self, held: _HeldOpen, name: str) -> None:
-        self._held, self._name = held, name
+        self._held = held
+        self._name = name
         self._whole: Array = None
 
     def read(self, ranges: tuple[range, ...], *, only_copied: bool) -> Array:
@@ -61,7 +64,8 @@ class _Unread(torch.Tensor):  # type: ignore[misc]
     @staticmethod
     def __new__(cls: Any, stored: _Stored, ranges: tuple[range, ...], dtype: object) -> Any:
         tensor = torch.Tensor._make_wrapper_subclass(cls, list(map(len, ranges)), dtype=dtype, device="cpu")
-        tensor.stored, tensor.ranges = stored, ranges
+        tensor.stored = stored
+        tensor.ranges = ranges
         return tensor
 
     @classmethod

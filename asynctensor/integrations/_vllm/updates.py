@@ -91,7 +91,9 @@ class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
                 self._next = subscriber.fetch()
 
     def shutdown(self) -> None:
-        subscriber, self._subscriber, self._weights = self._subscriber, None, None
+        subscriber = self._subscriber
+        self._subscriber = None
+        self._weights = None
         if subscriber is not None:
             self._next.cancel()
             subscriber.__exit__(None, None, None)

@@ -1,59 +1,58 @@
-"""`Checkpointer` for many ranks. DCP coordinates them, and the first rank of the group looks after the root."""
+"""`Checkpointer` for many ranks. DCP coordinates their data, and the first rank looks after the root.
 
-import errno
+A save is one job on every rank, which goes through these collective steps on the writer's own thread:
+
+1. The ranks agree whether an earlier failure is still unseen, and if so, all raise it.
+2. Each waits for its snapshot. The first takes the root's lock, and clears what killed writers left.
+3. `dcp.save` writes the files. The first rank writes the step's note, checks the lock, and commits.
+4. The first rank confirms the commit, and removes the steps that have expired.
+
+Every rank gets the failure of any rank, so they all leave the same step.
+"""
+
 import os
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal
 
-import anyio
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.stateful import Stateful
 
-from asynctensor._errors import FormatError, NewerFormat
-from asynctensor._runtime.arguments import whole_number
-from asynctensor._runtime.job import Job
-from asynctensor._runtime.tasks import call
-from asynctensor._runtime.threads import logger, unbounded
-from asynctensor._runtime.transfer import Transfer
-from asynctensor._stores.local.path import LocalPath
-from asynctensor._training.background import Backlog, reported_beside
-from asynctensor._training.checkpoint.directory import folder_name
-from asynctensor._training.checkpoint.retention import Retention, checked_metrics
-from asynctensor.integrations.dcp._folder import Folder
+from asynctensor import FormatError, Transfer
+from asynctensor._background import (
+    DISTRIBUTED,
+    BaseCheckpointer,
+    DistributedSave,
+    Retention,
+    Search,
+    Turn,
+    checked_step,
+)
+from asynctensor._formats.checkpoint.dcp_metadata import Contents
+from asynctensor.integrations.dcp._ranks import Ranks
 from asynctensor.integrations.dcp._reader import Reader
-from asynctensor.integrations.dcp._stager import Stager
-from asynctensor.integrations.dcp._steps import Commit, Steps
+from asynctensor.integrations.dcp._stager import TensorParts
 from asynctensor.integrations.dcp._writer import Writer
 
-T = TypeVar("T")
+
+class _StepWriter(Writer):
+    def __init__(self, save: DistributedSave, path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> None:
+        super().__init__(path, storage_options=options)
+        self._save = save
+
+    def _before_commit(self, contents: Contents) -> None:
+        self._save.prepare_commit(contents)
 
 
-class _Collective(Job[None]):
-    """It cannot be cancelled, since the other ranks would wait for this one for ever."""
-
-    def cancel(self) -> bool:
-        return False
-
-
-class _NotingWriter(Writer):
-    note: Callable[[str], None]
-
-    def _before_commit(self, save_id: str) -> None:
-        self.note(save_id)
-
-
-class Checkpointer:
+class Checkpointer(BaseCheckpointer):
     """Saves the steps of a run on many ranks in the background, and restores them on any number of ranks.
 
     Every rank makes one and calls ``save``, ``restore`` and ``delete`` alike. Leaving a ``with`` or ``async with``
-    block waits for the saves.
+    block waits for the saves, and frees the lock, the snapshot memory and a group that the Checkpointer made.
 
     Args:
-        root: A folder or a URL that all ranks share. One run at a time may save there.
+        root: A folder or a URL that all ranks share. One Checkpointer at a time may save there.
         process_group: A gloo group that nothing else uses while saves run. By default, one is made of all ranks.
         keep: How many of the steps committed last stay. Without it, all do.
         keep_every: Steps that are multiples of this stay too.
@@ -63,7 +62,7 @@ class Checkpointer:
 
     Raises:
         TypeError: ``root`` is not a path or a URL, or a count is not a whole number.
-        ValueError: A count is below 1, or ``keep_best`` comes without ``best_by``.
+        ValueError: ``root`` is on a web server, a count is below 1, or ``keep_best`` comes without ``best_by``.
 
     Example:
         >>> with Checkpointer("run", keep=3) as ckpt:
@@ -74,28 +73,24 @@ class Checkpointer:
         self,
         root: str | os.PathLike[str],
         *,
-        process_group: "dist.ProcessGroup | None" = None,
+        process_group: ProcessGroup | None = None,
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
         best_by: tuple[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._retention = Retention.checked(keep, keep_every, keep_best, best_by)
-        self._steps = Steps(Folder(root, storage_options).location)
-        self._steps.root.check_writable()
-        self._given, self._storage_options = root, storage_options
-        # Collectives on our thread must not meet those of training in one group.
-        needs_group = process_group is None and dist.is_available() and dist.is_initialized()
-        self._group = dist.new_group(backend="gloo") if needs_group else process_group
-        self._stager = Stager()
-        self._backlog = Backlog(self._steps)
-        self._damaged: set[Commit] = set()
+        super().__init__(root, storage_options, DISTRIBUTED, Retention.checked(keep, keep_every, keep_best, best_by))
+        self._storage_options = storage_options
+        self._given_group = process_group
+        self._open_ranks: Ranks | None = Ranks(process_group)
 
     def save(
         self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None
     ) -> Transfer[Transfer[None]]:
         """Take a snapshot of ``state`` in this call, and write it in the background.
+
+        If the save before this one failed and no rank has seen the error, this one raises it and saves nothing.
 
         Args:
             step: The step's number. Saving one again replaces it.
@@ -103,173 +98,124 @@ class Checkpointer:
             metrics: Numbers to keep with the step. Those of the group's first rank count.
 
         Returns:
-            A transfer that is done when the save before this one is, and raises that one's failure if nobody has
-            seen it. Its result is another transfer, which is done when this step is committed.
+            A transfer that is done when the save before this one is. Its result is another transfer, which is done
+            when this step is committed.
 
         Raises:
             TypeError: ``state`` is not a mapping, or a metric is not a number.
+            ValueError: ``step`` is out of range, or ``metrics`` lacks the one that ``best_by`` names.
+            BlockingIOError: Another Checkpointer is saving to the root. The second transfer raises this.
         """
-        step, numbers = _checked_step(step), checked_metrics(metrics)
+        step = checked_step(step)
+        save = DistributedSave(self._keeper, step, self._keeper.retention.checked_metrics(metrics))
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, as for dcp.save, not a {type(state).__name__}")
         plain = {key: value.state_dict() if isinstance(value, Stateful) else value for key, value in state.items()}
-        staged = self._stager.stage(plain)
-        writer = _NotingWriter(self.path(step), storage_options=self._storage_options)
-        writer.note = partial(self._steps.write_note, step, metrics=numbers)
-
-        def write() -> None:
-            self._run_dcp(partial(dcp.save, staged.result(), storage_writer=writer))
-            try:
-                self._on_first_rank(partial(self._steps.retire, self._retention, self._damaged))
-            except OSError as error:  # an error would cost the next save
-                logger.warning("step %d is saved, but old steps could not be removed: %s", step, error)
-
-        async def hand_over() -> Transfer[None]:
-            self._backlog.raise_unseen_failure()
-            return Transfer(pending, wait_cancels=False)
-
-        pending = _Collective(f"the checkpoint of step {step} in {self._steps.root.name}")
-        with Job[Transfer[None]](f"the start of {pending.label}") as stall:
-            self._backlog.admit(stall)
-            stall.start(hand_over)
-        self._start(pending, write)
-        return Transfer(stall, wait_cancels=False)
-
-    def wait(self) -> Transfer[None]:
-        """Done when the saves so far are. It raises a failure that nobody has seen."""
-        return self._backlog.settle(f"the wait for the checkpoints in {self._steps.root.name}", None)
+        write = partial(_save, self._ranks(), save, _StepWriter(save, self.path(step), self._storage_options))
+        label = f"the checkpoint of step {step} in {self._root.name}"
+        return self._writer.save_together(label, plain, TensorParts(), write)
 
     def restore(
-        self, step: int | None = None, *, out: dict[str, Any] | None = None, fallback: bool = False
+        self, step: int | Literal["best"] | None = None, *, out: dict[str, Any] | None = None, fallback: bool = False
     ) -> Transfer[tuple[int, Any]]:
         """Wait for the saves, and fill ``out`` from a step. This blocks, as it runs ``dcp.load`` on this thread.
 
         Args:
-            step: By default, the one committed last.
+            step: The step to read, or ``"best"`` for the best by ``best_by``. The default is the one committed last.
             out: What ``dcp.load`` takes. Its sharding need not be the one that was saved.
-            fallback: Whether to pass over a damaged step with a warning.
+            fallback: Whether to pass over damaged steps, with a ``RuntimeWarning`` for each.
 
         Returns:
-            A finished transfer of ``(step, out)``. It raises ``FileNotFoundError`` if there is no such step.
+            A finished transfer of ``(step, out)``. It raises the errors below, except the first.
 
         Raises:
             TypeError: ``out`` is missing.
+            NoCheckpoint: There is no checkpoint, or no such step.
+            NewerFormat: A newer release wrote the step.
+            FormatError: The step is damaged, or the Checkpointer for one process wrote it.
         """
         if not isinstance(out, dict):
             raise TypeError("restore needs out=, the dict to fill, since only that says how tensors are sharded now")
-        step = None if step is None else _checked_step(step)
-        self._start(_Collective("the wait before a restore"), lambda: None).result()
-        job = Job[tuple[int, Any]](f"the restore from {self._steps.root.name}")
-        try:
-            restored = self._restore(step, out, fallback)
-        except Exception as error:
-            job.end(error=error)
-        else:
-            job.end((restored, out))
-        return Transfer(job)
-
-    def _restore(self, step: int | None, out: dict[str, Any], fallback: bool) -> int:
-        commits = self._on_first_rank(self._steps.commits_to_restore)
-        candidates = commits[: commits.index(self._find(step, commits)) + 1]
-        while True:
-            commit = candidates.pop()
-            reader = Reader(self.path(commit.step), storage_options=self._storage_options)
-            try:
-                self._run_dcp(partial(dcp.load, out, storage_reader=reader))
-                return commit.step
-            except NewerFormat:
-                raise
-            except (FormatError, FileNotFoundError) as error:
-                self._damaged.add(commit)
-                damage = f"step {commit.step} of {self._steps.root.name} is damaged"
-                if fallback and candidates:
-                    warnings.warn(f"{damage}, so an older one is restored: {error}", RuntimeWarning, stacklevel=3)
-                elif isinstance(error, FormatError):
-                    raise
-                else:  # not as it is, which a program would take as leave to start afresh
-                    raise FormatError(f"{damage}: {error}") from None
+        read = partial(self._restore, self._ranks(), self._search(step, fallback), out)
+        return self._writer.read_in_turn(f"the restore from {self._root.name}", "restore", read)
 
     def delete(self, step: int) -> Transfer[None]:
-        """Remove ``step``, after the saves so far. The transfer raises ``FileNotFoundError`` if it is not there."""
-        step = _checked_step(step)
+        """Start to remove a step, after the saves so far.
 
-        def remove() -> None:
-            self._steps.remove(self._find(step, self._steps.commits()).step)
+        If an earlier save failed and no rank has seen the error, this raises it and removes nothing.
 
-        return self._start(_Collective(f"the removal of step {step}"), partial(self._on_first_rank, remove))
+        Args:
+            step: The number of the step.
 
-    def steps(self) -> list[int]:
-        """The committed steps, oldest commit first. This lists the store, and so blocks."""
-        return [commit.step for commit in self._steps.commits()]
+        Returns:
+            A transfer that is done when the step is gone. It raises the errors below.
 
-    def metrics(self, step: int) -> dict[str, float]:
-        """What was saved with ``step``. This blocks, and raises ``FileNotFoundError`` if there is no such step."""
-        return self._steps.metrics(self._find(_checked_step(step), self._steps.commits()))
+        Raises:
+            NoCheckpoint: There is no such step.
+            BlockingIOError: Another Checkpointer is saving to the root.
+        """
+        step = checked_step(step)
+        label = f"the removal of step {step} from {self._root.name}"
+        return self._writer.submit_together(label, "removal", partial(self._delete, self._ranks(), step))
 
-    def best_step(self) -> int | None:
-        """The best committed step by ``best_by``, or ``None`` if none has the metric. This blocks."""
-        ranked = self._retention.ranked(self._steps.commits(), self._steps.metrics_if_readable)
-        return next((commit.step for commit in ranked if commit not in self._damaged), None)
-
-    def path(self, step: int) -> Path | str:
-        """The folder of a step, which ``Reader`` and ``load`` take: a ``Path``, or a string if it is a URL."""
-        name, root = folder_name(_checked_step(step)), self._steps.root
-        return (
-            Path(root.path, name) if isinstance(root, LocalPath) else f"{os.fsdecode(self._given).rstrip('/')}/{name}"
-        )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with reported_beside(error, "checkpoint"):
-            self._close().result()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with reported_beside(error, "checkpoint"), anyio.CancelScope(shield=True):  # the last one is wanted most
-            await self._close()
+    def _ranks(self) -> Ranks:
+        """Make the group again after a close. This is the caller's thread, where all ranks do so in the same order."""
+        if self._open_ranks is None:
+            self._open_ranks = Ranks(self._given_group)
+        self._open_ranks.check_usable()
+        return self._open_ranks
 
     def _close(self) -> Transfer[None]:
-        return self._backlog.settle(f"the closing of {self._steps.root.name}", self._stager.close)
+        ranks, self._open_ranks = self._open_ranks, None
+        if ranks is None:
+            return self._writer.close()
+        return self._writer.close(ranks.close)
 
-    def _find(self, step: int | None, commits: list[Commit]) -> Commit:
-        found = [commit for commit in commits if step in (None, commit.step)]
-        if not found:
-            reason = "No checkpoint has been committed" if step is None else f"No step {step} has been committed"
-            raise FileNotFoundError(errno.ENOENT, reason, self._steps.root.name)
-        return found[-1]
-
-    def _start(self, job: _Collective, work: Callable[[], None]) -> Transfer[None]:
-        self._backlog.admit(job)
-        job.start(partial(call, unbounded, work), outlives_main=True)
-        return Transfer(job, wait_cancels=False)
-
-    def _run_dcp(self, function: Callable[..., object]) -> None:
-        """DCP gives every rank the failures of all, in a wrapper that is no `Exception`."""
-        try:
-            function(process_group=self._group, no_dist=self._group is None)
-        except dcp.CheckpointException as wrapper:
-            rank, (error, _) = min(wrapper.failures.items())
-            error.add_note(f"It was raised on rank {rank}.")
-            raise error from None
-
-    def _on_first_rank(self, function: Callable[[], T]) -> T:
-        """All ranks get its result, or its error."""
-        outcome: list[Any] = [None, None]
-        if self._group is None or dist.get_rank(self._group) == 0:
+    def _restore(self, ranks: Ranks, search: Search, out: dict[str, Any]) -> tuple[int, Any]:
+        candidates = ranks.on_first(search.candidates)
+        while True:
+            commit = search.choose(candidates)
+            reader = Reader(self.path(commit.step), storage_options=self._storage_options)
             try:
-                outcome[0] = function()
-            except Exception as error:
-                outcome[1] = error
-        if self._group is not None:
-            dist.broadcast_object_list(outcome, dist.get_global_rank(self._group, 0), self._group)
-        if outcome[1] is not None:
-            raise outcome.pop()
-        return outcome[0]  # type: ignore[no-any-return]
+                ranks.run_dcp(partial(dcp.load, out, storage_reader=reader))
+            except (FormatError, OSError) as error:
+                candidates = ranks.on_first(search.candidates)
+                search.note_failure(commit, error, candidates)
+            else:
+                search.note_success(commit)
+                return commit.step, out
+
+    def _delete(self, ranks: Ranks, step: int, turn: Turn) -> None:
+        _raise_unseen_failure(ranks, turn)
+        ranks.on_first(partial(self._keeper.delete, step))
 
 
-def _checked_step(step: object) -> int:
-    return whole_number("step", step, least=0, most=2**63 - 1)
+def _save(ranks: Ranks, save: DistributedSave, writer: Writer, turn: Turn) -> None:
+    _raise_unseen_failure(ranks, turn)
+
+    def prepare() -> None:
+        turn.state()
+        if ranks.is_first:
+            save.begin()
+
+    ranks.on_each(prepare)
+    try:
+        ranks.run_dcp(partial(dcp.save, turn.state(), storage_writer=writer))
+    except Exception:
+        if ranks.is_first:
+            save.abandon()
+        raise
+    ranks.on_first(save.finish)
+
+
+def _raise_unseen_failure(ranks: Ranks, turn: Turn) -> None:
+    """All ranks get every failure. It counts as seen once any rank has seen it, and the stall then ends."""
+    try:
+        turn.raise_unseen_failure()
+    except Exception:
+        if ranks.all_say(True):
+            raise
+        turn.end_stall()
+    else:
+        turn.end_stall()  # first, so that training does not wait for the other ranks
+        ranks.all_say(False)

@@ -1,5 +1,6 @@
-"""PyTorch's `Metadata` to and from the contents of our metadata file."""
+"""What `Reader` and `Writer` share: checkpoint ids, and PyTorch's `Metadata` to and from that of our file."""
 
+import os
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,11 +8,32 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
-from asynctensor._errors import FormatError
+from asynctensor import FormatError
+from asynctensor._background import DcpFolder
 from asynctensor._formats.checkpoint.dcp_metadata import Chunk, Contents, Dims, Stored, TensorItem
 
 # An item's name, with the offsets of one of its chunks, or None for bytes.
 Key = tuple[str, Dims | None]
+
+
+class HasFolder:
+    """How DCP asks a reader or a writer about checkpoint ids."""
+
+    _folder: DcpFolder
+
+    @property
+    def checkpoint_id(self) -> str:
+        """The path or URL of the checkpoint's folder."""
+        return self._folder.name
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        """Return whether ``checkpoint_id`` is a path or a URL that can be used. The folder need not exist."""
+        try:
+            DcpFolder(checkpoint_id, None)
+        except (ValueError, TypeError, ImportError):
+            return False
+        return True
 
 
 def key_of(name: str, offsets: Sequence[int] | None) -> Key:

@@ -3,22 +3,23 @@
 import dataclasses
 import io
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed._shard._utils import narrow_tensor_by_index
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
-from asynctensor._errors import FormatError, MismatchError
+from asynctensor import FormatError, MismatchError
+from asynctensor._background import DcpFolder
 from asynctensor._formats.checkpoint.dcp_metadata import ARCHIVED
-from asynctensor._stores.base import Replaced
-from asynctensor.integrations.dcp._boxes import Box, read_boxes
-from asynctensor.integrations.dcp._folder import Folder, HasFolder
-from asynctensor.integrations.dcp._metadata import key_of, to_metadata
+from asynctensor._io.read.boxes import Box, read_boxes
+from asynctensor._io.sources.newest import GONE, MOST_ATTEMPTS
+from asynctensor.integrations.dcp._metadata import HasFolder, key_of, to_metadata
 
 
 class _Request(NamedTuple):
@@ -47,7 +48,7 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
     def __init__(
         self, path: str | os.PathLike[str], *, verify: bool = True, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        self._folder = Folder(path, storage_options)
+        self._folder = DcpFolder(path, storage_options)
         self._verify = verify
         self._storage_options = storage_options
         self._metadata: Any = None
@@ -57,7 +58,7 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         """Read from the folder ``checkpoint_id`` from now on, if one is given."""
         if checkpoint_id is not None:
-            self._folder = Folder(checkpoint_id, self._storage_options)
+            self._folder = DcpFolder(checkpoint_id, self._storage_options)
 
     def read_metadata(self, **kwargs: object) -> Metadata:
         """Return the metadata of the committed checkpoint.
@@ -67,8 +68,8 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
                 then empty, and ``set_up_storage_reader`` raises that error, so that it reaches the program.
 
         Raises:
-            FileNotFoundError: No checkpoint was committed in the folder.
-            FormatError: The metadata is damaged, or the checkpoint is in PyTorch's own format.
+            NoCheckpoint: No checkpoint was committed in the folder.
+            FormatError: The metadata is damaged, or the folder's latest save is in PyTorch's own format.
         """
         if kwargs and self._failure is not None:
             return Metadata({})
@@ -84,7 +85,8 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
         failure, self._failure = self._failure, None
         if failure is not None and not metadata.state_dict_metadata:
             raise failure
-        self._metadata, self._is_alone = metadata, False
+        self._metadata = metadata
+        self._is_alone = False
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         """Return this rank's ``plan``, marked with the id of the save that the rank found."""
@@ -122,19 +124,19 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
             FormatError: A data file is damaged, or disagrees with the metadata.
             FileNotFoundError: A data file is gone.
         """
-        while True:
+        for attempts_left in reversed(range(MOST_ATTEMPTS)):
             try:
                 self._read(plan, planner)
                 break
-            except (FileNotFoundError, Replaced):
-                if not self._follow_newer_save():
+            except GONE:
+                if not attempts_left or not self._follow_newer_save():
                     raise
         done = torch.futures.Future()
         done.set_result(None)
         return done
 
     def _follow_newer_save(self) -> bool:
-        """Only if the plan fits it, and there are no other ranks, which may have read the older one."""
+        """Turn to a newer save if the plan fits it, and there are no other ranks, which may have read the older one."""
         if not self._is_alone:
             return False
         old, new = self._metadata, self.read_metadata()
@@ -144,7 +146,8 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
         return True
 
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
-        for requests in _in_rounds([self._request(item, planner) for item in plan.items]):
+        has_scratch = type(planner).resolve_tensor is not DefaultLoadPlanner.resolve_tensor
+        for requests in _in_rounds([self._request(item, planner) for item in plan.items], has_scratch):
             results = read_boxes(self._folder.location, [request.box for request in requests], verify=self._verify)
             for (item, box, tensor), result in zip(requests, results, strict=True):
                 if tensor is None:
@@ -158,13 +161,16 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
                 planner.commit_tensor(item, tensor)
 
     def _request(self, item: ReadItem, planner: LoadPlanner) -> _Request:
-        name, is_bytes = item.storage_index.fqn, item.type == LoadItemType.BYTE_IO
-        offsets = None if is_bytes else item.storage_index.offset or [0] * len(item.lengths)
+        name = item.storage_index.fqn
+        offsets = None
+        wanted = "a value that is not a tensor"
+        if item.type != LoadItemType.BYTE_IO:
+            offsets = item.storage_index.offset or [0] * len(item.lengths)
+            wanted = f"a tensor with a chunk at {list(offsets)}"
         stored = self._metadata.storage_data.get(key_of(name, offsets))
         if stored is None:
-            wanted = "a value that is not a tensor" if is_bytes else f"a tensor with a chunk at {list(offsets or ())}"
             raise MismatchError(f"{name!r} is to be loaded as {wanted}, which it is not in {self._folder.name}", [name])
-        if is_bytes:
+        if offsets is None:
             return _Request(item, Box(stored), None)
         tensor = out = planner.resolve_tensor(item).detach()
         if stored.name.endswith(ARCHIVED):
@@ -178,13 +184,21 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
         return _Request(item, Box(stored, tuple(item.storage_offsets), tuple(item.lengths), out), tensor)
 
 
-def _in_rounds(requests: list[_Request]) -> list[list[_Request]]:
-    """Usually one. Requests for the same memory (tied weights, or a planner's scratch) go one after another."""
+def _in_rounds(requests: list[_Request], has_scratch: bool) -> list[list[_Request]]:
+    """Part the requests for the same memory, as for a planner's scratch, so that they go one after another.
+
+    Those for one tied tensor stay together, so that the read can refuse to put different values in it.
+    """
     rounds: defaultdict[int, list[_Request]] = defaultdict(list)
-    uses: Counter[int] = Counter()
+    users: defaultdict[int, list[object]] = defaultdict(list)  # of each address, one for each round
     for request in requests:
         out = request.box.out
-        address = id(request) if out is None or not out.numel() else out.data_ptr()
-        rounds[uses[address]].append(request)
-        uses[address] += 1
+        if out is None or not out.numel():
+            rounds[0].append(request)
+            continue
+        user = object() if has_scratch else (out.shape, out.stride(), out.dtype, out.device)
+        earlier = users[out.data_ptr()]
+        if user not in earlier:
+            earlier.append(user)
+        rounds[earlier.index(user)].append(request)
     return list(rounds.values())

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.staging import AsyncStager
 
-from asynctensor._runtime.transfer import Transfer, job_of
-from asynctensor._training.snapshot.detached import Snapshots
-from asynctensor._trees.walk import PLAIN_TYPES, flatten, unflatten
-
-# Makes a leaf's staged form, from the copies of all the plain tensors in the state.
-_Builder = Callable[[list[Any]], Any]
+from asynctensor._background import Builder, Detached, HostMemory, Parts, snapshot_tree
 
 
 class Stager(AsyncStager):  # type: ignore[misc]
@@ -32,8 +28,8 @@ class Stager(AsyncStager):  # type: ignore[misc]
     _synchronize_after_execute = False
 
     def __init__(self) -> None:
-        self._snapshots = Snapshots(kept=1)
-        self._filling: Transfer[None] | None = None
+        self._memory = HostMemory(kept=1)
+        self._wait_for_latest: Callable[[], object] = lambda: None
 
     def stage(self, state_dict: Mapping[str, Any]) -> Future[Any]:
         """Take a snapshot of a state dict. The caller's streams wait for the copies by themselves.
@@ -47,51 +43,37 @@ class Stager(AsyncStager):  # type: ignore[misc]
         Raises:
             TypeError: A value that is not a tensor cannot be deep-copied.
         """
-        skeleton, names, leaves = flatten(state_dict, _may_change, keep_types=True)
-        parts = _Parts()
-        builders = list(map(parts.add, names, leaves))
-        copies, filling = self._snapshots.take(parts.names, parts.tensors)
-        staged = unflatten(skeleton, [build(copies) for build in builders])
+        snapshot = snapshot_tree(state_dict, self._memory, TensorParts())
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
-
-        def deliver() -> None:  # on the thread that ends the snapshot, since the caller's event loop may be busy
-            try:
-                filling.result()
-            except Exception as error:
-                future.set_exception(error)
-            else:
-                future.set_result(staged)
-
-        self._filling = filling
-        job_of(filling).outcome.add_callback(deliver)
+        snapshot.when_filled(partial(_deliver, snapshot, future))
+        self._wait_for_latest = snapshot.filling.result
         return future
 
     def synchronize_staging(self) -> None:
         """Block until the latest snapshot is complete, and raise its failure if it had one."""
-        if self._filling is not None:
-            self._filling.result()
+        self._wait_for_latest()
 
     def close(self) -> None:
         """Free the memory; that of an upload in progress goes when it ends. The stager can be used again."""
-        self._snapshots.release()
+        self._memory.release()
 
 
-def _may_change(value: object) -> bool:
-    return not isinstance(value, (Mapping, list, tuple, *PLAIN_TYPES))
+def _deliver(snapshot: Detached, future: Future[Any]) -> None:
+    try:
+        staged = snapshot.result()
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        future.set_result(staged)
 
 
-class _Parts:
-    """Takes leaves apart into the plain tensors that hold their data."""
+class TensorParts(Parts):
+    """Takes DTensors and their like apart into the plain tensors that hold their data."""
 
-    def __init__(self) -> None:
-        self.names: list[str] = []
-        self.tensors: list[Any] = []
-
-    def add(self, name: str, leaf: object) -> _Builder:
+    def add(self, name: str, leaf: object) -> Builder:
         if not isinstance(leaf, torch.Tensor):
-            value = _deep_copy(name, leaf)
-            return lambda _: value
+            return self.add_value(name, leaf)
         if isinstance(leaf, AsyncCollectiveTensor):
             return self.add(name, leaf.wait())
         if isinstance(leaf, ShardedTensor):
@@ -99,12 +81,10 @@ class _Parts:
             return lambda copies: _sharded_like(leaf, [build(copies) for build in shards])
         if hasattr(leaf, "__tensor_flatten__"):
             return self._add_wrapper(name, leaf)
-        row = len(self.tensors)
-        self.names.append(name)
-        self.tensors.append(leaf)
-        return lambda copies: copies[row].requires_grad_(leaf.requires_grad)
+        build = self.add_array(name, leaf)
+        return lambda copies: build(copies).requires_grad_(leaf.requires_grad)
 
-    def _add_wrapper(self, name: str, leaf: torch.Tensor) -> _Builder:
+    def _add_wrapper(self, name: str, leaf: torch.Tensor) -> Builder:
         """A DTensor, or another subclass that says which tensors it holds."""
         attributes, context = leaf.__tensor_flatten__()
         inner = {attribute: getattr(leaf, attribute) for attribute in attributes}
@@ -112,13 +92,6 @@ class _Parts:
         return lambda copies: type(leaf).__tensor_unflatten__(
             inner | {key: build(copies) for key, build in tensors.items()}, context, leaf.shape, leaf.stride()
         )
-
-
-def _deep_copy(name: str, value: object) -> Any:
-    try:
-        return copy.deepcopy(value)
-    except Exception as error:
-        raise TypeError(f"{name!r} is a {type(value).__name__}, which cannot be copied for saving: {error}") from error
 
 
 def _sharded_like(original: ShardedTensor, tensors: list[Any]) -> Any:

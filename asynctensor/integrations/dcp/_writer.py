@@ -4,7 +4,7 @@ import io
 import os
 import threading
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,34 +15,24 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
-from asynctensor._engine.launch import writing
-from asynctensor._engine.pipeline import Pipeline
-from asynctensor._errors import MismatchError
-from asynctensor._formats.checkpoint.dcp_metadata import ARCHIVED, Stored, new_data_names
+from asynctensor import MismatchError
+from asynctensor._background import Attempt, DcpFolder
+from asynctensor._formats.checkpoint.dcp_metadata import ARCHIVED, Contents, Stored
 from asynctensor._formats.safetensors.reader import METADATA_KEY
-from asynctensor._io.write.contents import check_fits, safetensors_contents
-from asynctensor._io.write.files import write_side_by_side
-from asynctensor._io.write.payload import CapturedPayload
-from asynctensor._runtime.job import Job
-from asynctensor._runtime.tasks import call
-from asynctensor._stores.base import Location
-from asynctensor._training.checkpoint.file_plan import into_files
-from asynctensor._trees.walk import Opens
-from asynctensor.integrations.dcp._folder import Folder, HasFolder, Leftovers, remove_files
-from asynctensor.integrations.dcp._metadata import key_of, to_contents, to_metadata
+from asynctensor.integrations.dcp._metadata import HasFolder, key_of, to_contents, to_metadata
 
 
 @dataclass
 class _Save:
-    folder: Folder
+    folder: DcpFolder
     rank: int = 0
-    leftovers: Leftovers = field(default_factory=Leftovers)  # on the coordinator
+    attempt: Attempt | None = None  # on the coordinator
 
 
 class _OnThisThread(threading.local):
     """DCP makes all the calls of one save on one thread, and background saves that share a writer may overlap."""
 
-    requested: Folder | None = None
+    requested: DcpFolder | None = None
     save: _Save
 
 
@@ -83,8 +73,8 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
         if checkpoint_id is not None:
             self._folder = self._thread.requested = self._writable(checkpoint_id)
 
-    def _writable(self, path: str | os.PathLike[str]) -> Folder:
-        folder = Folder(path, self._storage_options)
+    def _writable(self, path: str | os.PathLike[str]) -> DcpFolder:
+        folder = DcpFolder(path, self._storage_options)
         folder.location.check_writable()
         return folder
 
@@ -99,7 +89,8 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
         Raises:
             ValueError: There are several ranks, and ``use_collectives`` is false.
         """
-        folder, self._thread.requested = self._thread.requested or self._folder, None
+        folder = self._thread.requested or self._folder
+        self._thread.requested = None
         has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         if has_peers and not kwargs.get("use_collectives", True):
             raise ValueError("Writer needs use_collectives=True: it commits only when it knows that all ranks are done")
@@ -110,17 +101,17 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        """Note which files earlier saves left in the folder, and return the plans unchanged.
+        """Remove the files of killed saves, note those of other earlier ones, and return the plans unchanged.
 
         Args:
             plans: The plan of each rank.
 
         Raises:
-            FileExistsError: The folder holds a checkpoint in PyTorch's own format.
+            FileExistsError: The folder holds a checkpoint in PyTorch's own format, or a step of one process.
         """
         # File names stay out of the plans, which a planner may cache and use again.
         save = self._thread.save
-        save.leftovers = save.folder.leftovers()
+        save.attempt = save.folder.begin(durable=self._durable)
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Any:
@@ -136,39 +127,21 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
         Raises:
             MismatchError: A tensor's shape is not the one that the planner announced.
         """
-        arrays: dict[str, Any] = {}
-        for item in plan.items:
-            array = _resolve(item, planner)
-            if (
-                isinstance(array, torch.Tensor)
-                and type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-            ):
-                torch.save(array, archive := io.BytesIO())  # as PyTorch's own writer stores every tensor
-                arrays[_stored_name(item, arrays, ARCHIVED)] = np.frombuffer(archive.getbuffer(), np.uint8)
-            else:
-                arrays[_stored_name(item, arrays)] = array
-        payload = CapturedPayload(arrays, opens=Opens.CONTAINERS)  # a row for each
-        check_fits("safetensors", payload, {})
-        files = self._write(payload) if arrays else {}
-        results = [
-            WriteResult(item.index, entry.nbytes, (key_of(item.index.fqn, _offsets(item)), Stored(files[row], name)))
-            for row, (item, name, entry) in enumerate(zip(plan.items, arrays, payload.entries, strict=True))
-        ]
+        save = self._thread.save
+        try:
+            arrays = _arrays_of(plan, planner)
+            written = save.folder.write(arrays, save.rank, durable=self._durable)
+        except BaseException:
+            if save.attempt is not None:
+                save.attempt.end()
+            raise
+        results = []
+        for item, name, (file, nbytes) in zip(plan.items, arrays, written, strict=True):
+            key = key_of(item.index.fqn, _offsets(item))
+            results.append(WriteResult(item.index, nbytes, (key, Stored(file, name))))
         done = torch.futures.Future()
         done.set_result(results)
         return done
-
-    def _write(self, payload: CapturedPayload) -> dict[int, str]:
-        """Gives the file of each row."""
-        save = self._thread.save
-        groups = into_files(payload.entries, range(len(payload.entries)))
-        files = dict(zip(new_data_names(save.rank, len(groups)), groups, strict=True))
-        job, folder = Job[None](f"the save of rank {save.rank} to {save.folder.name}"), save.folder.location
-        work = partial(_write_files, payload, folder, files, self._durable)
-        # Off the main thread this is an `async_save`, and training goes on beside it.
-        background = threading.current_thread() is not threading.main_thread()
-        payload.launch(job, work, writing(folder), background=background, outlives_main=True).result()
-        return {row: name for name, rows in files.items() for row in rows}
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """Commit the checkpoint on the coordinator, and remove the files of earlier saves.
@@ -183,13 +156,27 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
         """
         save = self._thread.save
         contents = to_contents(metadata, dict(result.storage_data for of_rank in results for result in of_rank))
-        self._before_commit(contents.save_id)
-        save.folder.commit(contents, save.leftovers, durable=self._durable)
+        assert save.attempt is not None
+        save.folder.commit(contents, save.attempt, partial(self._before_commit, contents), durable=self._durable)
         committed = to_metadata(contents, save.folder.name)
         metadata.storage_data, metadata.storage_meta = committed.storage_data, committed.storage_meta
 
-    def _before_commit(self, save_id: str) -> None:
-        """For `Checkpointer`."""
+    def _before_commit(self, contents: Contents) -> None:
+        """Do what a subclass needs just before the commit. An error here prevents it."""
+
+
+def _arrays_of(plan: SavePlan, planner: SavePlanner) -> dict[str, Any]:
+    """Give an array for each item, by the name that it is stored under."""
+    arrays: dict[str, Any] = {}
+    for item in plan.items:
+        array = _resolve(item, planner)
+        if isinstance(array, torch.Tensor) and type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            archive = io.BytesIO()
+            torch.save(array, archive)  # as PyTorch's own writer stores every tensor
+            arrays[_stored_name(item, arrays, ARCHIVED)] = np.frombuffer(archive.getbuffer(), np.uint8)
+        else:
+            arrays[_stored_name(item, arrays)] = array
+    return arrays
 
 
 def _offsets(item: WriteItem) -> list[int] | None:
@@ -217,17 +204,3 @@ def _resolve(item: WriteItem, planner: SavePlanner) -> Any:
             f"{tuple(item.tensor_data.chunk.sizes)}, so it could not be loaded again"
         )
     return tensor
-
-
-async def _write_files(
-    payload: CapturedPayload, folder: Location, files: dict[str, list[int]], durable: bool, pipeline: Pipeline
-) -> None:
-    files_to_write = [
-        (folder.child(name), safetensors_contents(payload, rows, {}, checksum=True)) for name, rows in files.items()
-    ]
-    await call(folder.pool, lambda: folder.make_folder(durable=durable))
-    try:
-        await write_side_by_side(pipeline, files_to_write, payload.gathered, durable=durable)
-    except Exception:
-        await call(folder.pool, remove_files, folder, set(files))
-        raise

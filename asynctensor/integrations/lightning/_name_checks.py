@@ -5,14 +5,13 @@ nothing of its trainer, so `ModelCheckpoint.file_exists` is wrapped from a plug-
 """
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from lightning.pytorch.callbacks import ModelCheckpoint
-
-from asynctensor._runtime.fork import after_fork
 
 
 class _State:
@@ -21,9 +20,11 @@ class _State:
     wrapper: Any = None
 
 
-@after_fork
 def _renew_lock() -> None:
     _State.lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def hold(plugin: Any) -> None:

@@ -1,29 +1,20 @@
-"""`CheckpointIO`: it takes a snapshot, and keeps track of the saves and removals that go on in the background."""
+"""`CheckpointIO`: Lightning's calls, as the jobs of one `BackgroundWriter`."""
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from lightning.fabric.plugins import CheckpointIO as LightningCheckpointIO
 
-from asynctensor._copy import tensor_copy
-from asynctensor._interop.frameworks.registry import is_array
-from asynctensor._runtime.job import Job, blocks_until
-from asynctensor._stores.base import Location
-from asynctensor._stores.resolve import is_remote, locate
-from asynctensor._training.snapshot.detached import Snapshots
+from asynctensor import tensor_copy
+from asynctensor._background import BackgroundWriter, Location, check_savable, is_remote, locate
 from asynctensor._trees.walk import flatten, unflatten
 from asynctensor.integrations.lightning import _files, _name_checks
 from asynctensor.integrations.lightning._values import encode
 
 _MOST_SNAPSHOTS = 2  # with `save_last`, ModelCheckpoint saves twice in a row
-
-
-class _Pending(NamedTuple):
-    job: Job[None]
-    key: str
-    is_save: bool
 
 
 class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
@@ -42,27 +33,14 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
     def __init__(self, *, storage_options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         self._storage_options = storage_options
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        self._snapshots = Snapshots(kept=_MOST_SNAPSHOTS)
-        self._started: list[_Pending] = []
-        self._process = os.getpid()
-
-    @property
-    def _pending(self) -> list[_Pending]:
-        """What has been started and not yet collected, oldest first."""
-        if self._process != os.getpid():  # forked: those jobs are the parent's
-            self._start_afresh()
-        return self._started
+        self._writer = _new_writer()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._wait()  # the copy may go to another process, which could not wait for these files
-        return {name: value for name, value in vars(self).items() if name not in ("_snapshots", "_started")}
+        self._writer.block()  # the copy may go to another process, which could not wait for these files
+        return {name: value for name, value in vars(self).items() if name != "_writer"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._start_afresh()
+        self.__dict__.update(state, _writer=_new_writer())
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any | None = None
@@ -80,20 +58,9 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
             TypeError: ``path`` is not a path or a URL, or a value cannot be stored without pickle.
         """
         file = self._locate(path, storage_options)
-        saves = [each.job for each in self._pending if each.is_save]
-        if len(saves) >= _MOST_SNAPSHOTS:
-            blocks_until(saves[-_MOST_SNAPSHOTS].outcome)
-        self._raise_failures()
-        skeleton, names, arrays = flatten(encode(checkpoint), is_array)
-        copies, filling = self._snapshots.take(names, arrays)
-        filling.result()
-        orders = {  # a fused optimizer needs its state to come back in the dim order of the parameters
-            name: each.dim_order()
-            for name, each in zip(names, arrays, strict=True)
-            if type(each) is torch.Tensor and not each.is_contiguous()
-        }
-        job = _files.start_save(unflatten(skeleton, copies), orders, file, [each.job for each in self._pending])
-        self._pending.append(_Pending(job, file.key, is_save=True))
+        tree = encode(checkpoint)
+        check_savable(tree, "safetensors")
+        self._writer.save(f"the checkpoint {file.name}", tree, partial(_files.write, file), path=file)
         _name_checks.hold(self)
 
     def load_checkpoint(
@@ -110,11 +77,12 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
         Raises:
             TypeError: ``path`` or ``map_location`` is of another type.
             FileNotFoundError: There is no such file.
-            FormatError: The file is damaged, or is of a newer format version.
+            NewerFormat: A newer release wrote the file.
+            FormatError: The file is damaged.
         """
-        file, device = self._locate(path), _device_of(map_location)
-        self._wait()
-        self._raise_failures()
+        file = self._locate(path)
+        device = _device_of(map_location)
+        self._writer.wait().result()
         checkpoint = _files.load(file)
         if device.type == "cpu":
             return checkpoint
@@ -131,53 +99,38 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
             TypeError: ``path`` is not a path or a URL.
         """
         file = self._locate(path)
-        self._raise_failures()
-        earlier = [each.job for each in self._pending]
-        self._pending.append(_Pending(_files.start_removal(file, earlier), file.key, is_save=False))
-        if not earlier:
-            self._wait()
-            self._raise_failures()
+        self._writer.raise_failure()
+        was_idle = self._writer.is_idle
+        self._writer.submit(f"the removal of {file.name}", file.remove, kind="removal", path=file)
+        if was_idle:
+            self._writer.wait().result()
 
     def teardown(self) -> None:
         """Wait until all is on disk, free the snapshots' memory and raise any failure. It can be used again."""
-        self._wait()
-        _name_checks.let_go(self)
-        self._snapshots.release()
-        self._raise_failures()
+        try:
+            self._writer.close().result()
+        finally:
+            _name_checks.let_go(self)
 
     def _locate(self, path: str | os.PathLike[str], storage_options: Any | None = None) -> Location:
         # The plug-in's own options are not for local files, which Lightning uses beside the user's URLs.
-        file = locate(path, storage_options or (self._storage_options if is_remote(path) else None))
+        if not storage_options and is_remote(path):
+            storage_options = self._storage_options
+        file = locate(path, storage_options)
         if file is None:
             raise TypeError(f"a checkpoint is named by a path or a URL, not a {type(path).__name__}")
         return file
 
     def _before_name_check(self, path: str, *, links: bool) -> None:
-        """For `_name_checks`. It has an underscore because every public name of this class must be kept for ever."""
-        # The check also comes just before "last" becomes a link, which must not point at a file to come.
-        self._wait(None if links else self._locate(path).key)
+        """Wait for the file whose name ModelCheckpoint is about to look for."""
+        if links:  # the check also comes just before "last" becomes a link, which must not point at a file to come
+            self._writer.block()
+        else:
+            self._writer.block(self._locate(path))
 
-    def _wait(self, key: str | None = None) -> None:
-        """For the work on one file, or on all. Failures stay to be raised."""
-        for each in self._pending:
-            if key in (None, each.key):
-                blocks_until(each.job.outcome)
 
-    def _raise_failures(self) -> None:
-        """Forget the jobs that have ended, and raise the first failure among them."""
-        failure: Exception | None = None
-        for each in [each for each in self._pending if each.job.outcome.done()]:
-            self._pending.remove(each)
-            try:
-                each.job.collect()
-            except Exception as error:
-                if failure is None:
-                    failure = error
-                    failure.add_note(f"This is the failure of {each.job.label}, which ran in the background.")
-                else:
-                    failure.add_note(f"Then {each.job.label} failed too: {error}")
-        if failure is not None:
-            raise failure
+def _new_writer() -> BackgroundWriter:
+    return BackgroundWriter("Lightning's files", snapshots=_MOST_SNAPSHOTS)
 
 
 def _device_of(map_location: object) -> torch.device:

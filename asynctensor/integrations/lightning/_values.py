@@ -16,11 +16,10 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 
-from asynctensor._errors import FormatError, LimitError
+from asynctensor import FormatError, LimitError, NewerFormat
 from asynctensor._interop.frameworks.registry import is_array
 from asynctensor._trees.values import KINDS, Kind, exactly, find
 from asynctensor._trees.walk import MAX_DEPTH, PLAIN_TYPES, child_name, flatten, unflatten
-from asynctensor._types import Tree
 
 TAG = "__asynctensor__"
 
@@ -40,7 +39,7 @@ def encode(value: Any, name: str | None = None, depth: int = 0) -> Any:
     )
 
 
-def _needs_tag(node: Tree) -> bool:
+def _needs_tag(node: Any) -> bool:
     if type(node) in (dict, OrderedDict, Counter):
         return not _has_plain_keys(node)
     return type(node) not in (list, tuple) and (isinstance(node, enum.Enum) or not isinstance(node, PLAIN_TYPES))
@@ -73,7 +72,7 @@ def _as_builtin(value: Any) -> Any:
     raise TypeError("only a pickle could hold it")
 
 
-def decode(tree: Tree, what: str) -> Any:
+def decode(tree: Any, what: str) -> Any:
     skeleton, _, tagged = flatten(tree, lambda node: type(node) is dict and TAG in node)
     return unflatten(skeleton, [_untagged(node, what) for node in tagged])
 
@@ -81,7 +80,7 @@ def decode(tree: Tree, what: str) -> Any:
 def _untagged(node: dict[str, Any], what: str) -> Any:
     tag = node[TAG]
     if type(tag) is not str or tag not in _KINDS:
-        raise FormatError(f"{what} holds a value of the unknown kind {tag!r:.60}; upgrade asynctensor")
+        raise NewerFormat(f"{what} holds a value of the unknown kind {tag!r:.60}; upgrade asynctensor")
     parts = decode(node.get("value"), what)
     try:
         return _KINDS[tag].put_together(parts)

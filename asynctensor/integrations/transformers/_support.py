@@ -20,7 +20,7 @@ _UPLOADS: dict[str, Callable[[Any], object]] = {
 
 
 def not_handled(trainer: Any) -> str | None:
-    is_known = hasattr(trainer_utils, "rotate_checkpoints") and all(hasattr(transformers.Trainer, x) for x in _HOOKS)
+    is_known = hasattr(trainer_utils, "sort_checkpoints") and all(hasattr(transformers.Trainer, x) for x in _HOOKS)
     if not is_known or transformers.__version__.partition(".")[0] != _MAJOR_VERSION:
         return f"transformers {transformers.__version__}"
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)

@@ -1,0 +1,71 @@
+"""Single files, for a writer's own thread. They are written as background work is: on few lanes, in large chunks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from asynctensor._engine.pipeline import Pipeline
+from asynctensor._formats.safetensors.writer import checked_metadata
+from asynctensor._io.save import Destination, SaveTarget
+from asynctensor._io.sources.newest import MOST_ATTEMPTS
+from asynctensor._io.write.contents import check_fits
+from asynctensor._io.write.payload import CapturedPayload
+from asynctensor._runtime.job import Job
+from asynctensor._stores.base import Location, Replaced
+from asynctensor._stores.descriptors import FileSlot
+from asynctensor._stores.local.marks import mark_writing
+from asynctensor._stores.local.path import LocalPath
+from asynctensor._stores.local.sink import STEM_LENGTH, temporary_stem
+from asynctensor._types import Tree
+
+T = TypeVar("T")
+
+
+def check_savable(tree: Tree, format: str, metadata: Mapping[str, str] | None = None) -> None:
+    """Raise now what `save_file` would raise later for this tree, whose values are not read."""
+    check_fits(format, CapturedPayload(tree, advice=None), checked_metadata(metadata))
+
+
+def save_file(tree: Tree, dest: Destination, format: str, metadata: Mapping[str, str] | None = None) -> None:
+    """Do what `save` does, for a tree that nobody changes, and without waiting for other jobs on `dest`. It blocks."""
+    target = SaveTarget(dest, metadata, format)
+    payload = CapturedPayload(tree, advice=None)
+    target.check_fits(payload)
+
+    async def work(pipeline: Pipeline) -> None:
+        async with FileSlot(pipeline.job, needed=target.path.is_local):
+            await target.write(pipeline, payload, payload.gathered)
+
+    job = Job[None](f"the save to {target.name}", kind="save")
+    payload.launch(job, work, background=True, outlives_main=True).result()
+
+
+def read_again_if_replaced(read: Callable[[], T]) -> T:
+    """Call `read`, and again if a writer replaces its file meanwhile, which ends the reads of an object in a bucket."""
+    for _ in range(MOST_ATTEMPTS - 1):
+        with suppress(Replaced):
+            return read()
+    return read()
+
+
+@contextmanager
+def writing_in_shared_folder(file: Location) -> Iterator[None]:
+    """Make the folder of `file`, and remove the temporary files that killed writers left in it. It blocks.
+
+    This is for a folder without a `RootLock`, where several programs may write files of their own.
+    """
+    folder = file.parent()
+    folder.make_folder(durable=True)
+    if not isinstance(folder, LocalPath):
+        yield
+        return
+    mark = mark_writing(folder, file.basename[:STEM_LENGTH], _temporary_files)
+    try:
+        yield
+    finally:
+        mark.release()
+
+
+def _temporary_files(names: list[str]) -> dict[str, str]:
+    stems = {name: temporary_stem(name) for name in names}
+    return {name: stem for name, stem in stems.items() if stem is not None}

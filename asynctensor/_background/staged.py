@@ -1,0 +1,133 @@
+"""Checkpoints in another library's layout: local folders that count as whole because they have their name.
+
+A folder is filled under a hidden name, where neither resuming nor rotation looks. It is then synced and renamed, which
+is the commit. One that it replaces is first moved aside, and `recover` puts that back after a kill between the two
+renames. A folder that is removed first loses its name. All of this blocks, and needs the `RootLock` of the parent.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from asynctensor._runtime.threads import logger
+from asynctensor._stores import syscalls
+from asynctensor._stores.root_lock import RootLock
+
+_UNFINISHED = ".unfinished-checkpoint"
+_REPLACED = ".replaced-checkpoint"
+
+
+class StagedFolder:
+    """A `with` block gives the folder to fill, and commits it unless the block fails.
+
+    A folder of the same name gives way, but keeps the files that the new one lacks, except those named in `transient`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], lock: RootLock, *, transient: Collection[str] = ()) -> None:
+        self.final = Path(path).absolute()  # the program may change its directory meanwhile
+        self.hidden_root = self.final.parent / _UNFINISHED
+        self.staged = self.hidden_root / self.final.name
+        self._lock = lock
+        self._transient = transient
+
+    def __enter__(self) -> Path:
+        self.begin()
+        self.staged.mkdir(parents=True)
+        return self.staged
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self.commit()
+        finally:
+            self.clean_up()
+
+    def begin(self) -> None:
+        """Remove what a killed writer left."""
+        self._lock.take()
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.hidden_root)
+        recover(self.final.parent)
+
+    def commit(self) -> None:
+        """Give the folder its name, if it was made. Anything beside it is copied to the root too."""
+        self._lock.check()
+        if self.staged.exists():
+            self._rename()
+        if any(self.hidden_root.glob("*")):
+            shutil.copytree(self.hidden_root, self.final.parent, symlinks=True, dirs_exist_ok=True)
+
+    def clean_up(self) -> None:
+        """Remove what is left after a commit or a failure. What stays is left to the next `begin`."""
+        with suppress(OSError):
+            self._lock.check()  # or it is another writer's
+            shutil.rmtree(self.hidden_root, ignore_errors=True)
+            recover(self.final.parent)
+
+    def _rename(self) -> None:
+        replaces = self.final.exists()
+        if replaces:
+            shutil.copytree(self.final, self.staged, symlinks=True, ignore=self._superseded, dirs_exist_ok=True)
+            os.utime(self.staged)  # rotation may go by this time, which was just copied
+        for path in [*self.staged.rglob("*"), self.staged]:
+            if not path.is_symlink():
+                syscalls.sync_folder(str(path))  # which serves for a file too
+        if replaces:
+            aside = self.final.parent / _REPLACED
+            aside.mkdir(exist_ok=True)
+            self.final.rename(aside / self.final.name)
+        self.staged.rename(self.final)
+        syscalls.sync_folder(str(self.final.parent))
+
+    def _superseded(self, folder: str, names: list[str]) -> list[str]:
+        new = self.staged / os.path.relpath(folder, self.final)
+        return [
+            name for name in names if name in self._transient or (new / name).is_file() or (new / name).is_symlink()
+        ]
+
+
+def needs_recovery(root: Path) -> bool:
+    return (root / _REPLACED).exists()
+
+
+def recover(root: Path) -> None:
+    """Put back a checkpoint that was moved aside for another which never took its place."""
+    aside = root / _REPLACED
+    for old in aside.glob("*"):
+        if not (root / old.name).exists():
+            old.rename(root / old.name)
+    shutil.rmtree(aside, ignore_errors=True)
+
+
+def remove_old_folders(
+    folders: Sequence[Path], keep: int, lock: RootLock, is_whole: Callable[[Path], bool], spared: Collection[Path] = ()
+) -> None:
+    """Of `folders`, oldest first, remove those that are older than the `keep` newest whole ones.
+
+    The newest and the `spared` always stay, and count. A link stays too. A fault is only logged, as the save is made.
+    """
+    if len(folders) <= keep:
+        return
+    kept = {*folders[-1:], *(folder for folder in folders if folder in spared)}
+    for folder in reversed(folders):
+        try:
+            if folder in kept or folder.is_symlink():
+                continue
+            if len(kept) >= keep:
+                lock.check()
+                _remove(folder)
+            elif is_whole(folder):
+                kept.add(folder)
+        except OSError as error:
+            logger.warning("a checkpoint is saved, but the older %s could not be removed: %s", folder, error)
+
+
+def _remove(folder: Path) -> None:
+    """Hide a folder before its files go, so that no kill leaves a part of it under its name."""
+    hidden_root = folder.parent / _UNFINISHED
+    hidden_root.mkdir(exist_ok=True)
+    folder.rename(hidden_root / folder.name)
+    syscalls.sync_folder(str(folder.parent))
+    shutil.rmtree(hidden_root)

@@ -1,0 +1,33 @@
+"""Which kind of `Sources` a call gets."""
+
+from collections.abc import Collection
+
+from asynctensor._engine.pipeline import SMALL_BYTES
+from asynctensor._engine.sources.arrays import Arrays, Group
+from asynctensor._engine.sources.base import Sources
+from asynctensor._engine.sources.copied import CopiedSources
+from asynctensor._engine.sources.watched import WatchedSources
+
+UNTIL_RELEASED = "wait for the transfer's `released` before changing it"
+
+
+def take_sources(
+    arrays: Arrays, advice: str = UNTIL_RELEASED, *, stay_on_device: bool = True, also_copied: Collection[int] = ()
+) -> Sources:
+    """On the caller's thread, once the call has recorded its events, which refuses a stream that is capturing a graph.
+
+    A job that needs the values on the host alone does without `stay_on_device`, and saves a copy. The rows
+    `also_copied` are copied even if the transfer is large.
+    """
+    groups = arrays.groups()
+    if arrays.nbytes <= SMALL_BYTES:
+        return CopiedSources(arrays, groups, stay_on_device=stay_on_device)
+    if not also_copied:
+        return WatchedSources(arrays, groups, advice)
+    copied = CopiedSources(arrays, _part_of(groups, also_copied, inside=True), stay_on_device=stay_on_device)
+    return WatchedSources(arrays, _part_of(groups, also_copied, inside=False), advice, copied)
+
+
+def _part_of(groups: list[Group], rows: Collection[int], *, inside: bool) -> list[Group]:
+    parts = [group._replace(rows=[row for row in group.rows if (row in rows) == inside]) for group in groups]
+    return [part for part in parts if part.rows]
