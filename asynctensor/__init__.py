@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from asynctensor._sparse.export import ExportData
     from asynctensor._sparse.map_tensor import MapTensor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncTensorError",

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-NEEDS_A_SERVER = {"remote.md"}  # tests/stores runs that page against one
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RUN_ELSEWHERE = {"README.md", "remote.md"}  # tests/stores runs remote.md against a server
 
 RUNNER = """
 import ast, asyncio, inspect, re, sys, types
@@ -29,12 +29,20 @@ asyncio.run(main())
 
 @pytest.mark.parametrize(
     "page",
-    [each for each in PAGES if "```python" in each.read_text() and each.name not in NEEDS_A_SERVER],
+    [each for each in PAGES if "```python" in each.read_text() and each.name not in RUN_ELSEWHERE],
     ids=lambda page: page.name,
 )
 def test_snippets(page, tmp_path):
     done = run_python(RUNNER, page, cwd=tmp_path, timeout=280)
     assert done.returncode == 0, done.stderr
+
+
+def test_each_script_of_the_readme_runs_when_pasted(tmp_path):
+    scripts = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+    assert len(scripts) == 3
+    for script in scripts:
+        done = run_python(script, cwd=tmp_path, timeout=280)
+        assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
