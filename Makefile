@@ -4,6 +4,8 @@ BIN := .venv/bin
 PADDLE_BIN := .venv-paddle/bin
 CUDA_BIN := .venv-cuda/bin
 SYCL_BIN := .venv-sycl/bin
+VLLM_BIN := .venv-vllm/bin
+WEED := .tools/seaweedfs/bin/weed
 
 # Compiling all of PyTorch, JAX and the rest takes minutes, so Python compiles what is imported, and must keep it.
 INSTALL := -m pip install -q --no-compile
@@ -14,6 +16,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
+VLLM := vllm==0.32.0
 STANDIN_TORCH := torch==2.14.1
 STANDIN_SOURCES := $(addprefix tests/cuda_standin/,build.sh runtime.cpp torch_kernels.cpp launch.h kernel.h ptx.py startup.py)
 STANDIN_PYTEST := $(CUDA_BIN)/python -m pytest -q -n 2 --require-gpu --ignore tests/paddle
@@ -29,11 +32,10 @@ WITHOUT_CUPY_TESTS := tests/devices tests/training/test_on_cuda.py -k "not light
 comma := ,
 
 .DEFAULT_GOAL := run
-include vllm.mk seaweedfs.mk
 
 .PHONY: run test test-main test-paddle test-gpu lint stress stress-fuzz stress-kills stress-soak bench bench-gpu
 .PHONY: test-cuda test-cuda-main test-cuda-standin test-cuda-modes test-cuda-programs
-.PHONY: test-accelerator test-lab test-without-cupy test-sycl
+.PHONY: test-accelerator test-lab test-without-cupy test-sycl test-vllm test-seaweedfs
 
 run: .venv/.base
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -83,6 +85,15 @@ test-without-cupy: .venv-cuda/.standin
 # The runtime's wheel does not register itself with OpenCL.
 test-sycl: .venv-sycl/.test
 	OCL_ICD_FILENAMES=$(CURDIR)/.venv-sycl/lib/libintelocl.so $(SYCL_BIN)/python -m pytest -q tests/sycl
+
+# The vLLM plug-in in the vLLM team's own package, on the CPU. Its environment takes 3 GB, so .ci/run leaves it out.
+test-vllm: .venv-vllm/.test
+	$(VLLM_BIN)/python -m pytest -q tests/vllm_plugin $(ARGS)
+
+# The S3 tests against SeaweedFS, which unlike moto checks signatures. It needs micromamba.
+# The tests start it on loopback with telemetry off, and stop it: see tests/stores/servers.py.
+test-seaweedfs: .venv/.test $(WEED)
+	ASYNCTENSOR_TEST_WEED=$(WEED) $(BIN)/python -m pytest -q tests/stores $(ARGS)
 
 # With -j, the parts run side by side.
 stress: stress-fuzz stress-kills stress-soak
@@ -147,3 +158,15 @@ endif
 	test -x $(PADDLE_BIN)/python || $(PYTHON) -m venv .venv-paddle
 	$(PADDLE_BIN)/python $(INSTALL) -e ".[test-paddle]"
 	touch $@
+
+.venv-vllm/.test: pyproject.toml
+	test -x $(VLLM_BIN)/python || $(PYTHON) -m venv .venv-vllm
+	$(VLLM_BIN)/python -m pip install -q "$(TORCH)+cpu" 2>/dev/null \
+	|| $(VLLM_BIN)/python -m pip install -q "$(TORCH)" --index-url $(TORCH_CPU_INDEX)
+	$(VLLM_BIN)/python -m pip install -q --no-deps "$(VLLM)"
+	$(VLLM_BIN)/python tests/vllm_plugin/requirements.py > .venv-vllm/requirements.txt
+	$(VLLM_BIN)/python -m pip install -q --no-warn-conflicts -r .venv-vllm/requirements.txt -e . pytest pytest-asyncio pytest-timeout
+	touch $@
+
+$(WEED):
+	micromamba create -y -q -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs

@@ -176,7 +176,7 @@ def synchronize(x: PlaceLike | Stream) -> Transfer[None]:
         return Transfer(channels_of(owner).start_wait([x], with_jobs=False), wait_cancels=False)
     if not callable(getattr(x, "synchronize", None)):
         raise TypeError(f"synchronize takes a stream, an event or a place, not a {name}")
-    with Job[None](f"the wait for the {name}") as job:
+    with Job[None](f"the wait for the {name}", kind="wait") as job:
         job.start(partial(_until_synchronized, job, x))
     return Transfer(job, wait_cancels=False)
 
@@ -220,7 +220,7 @@ def _copy_one_small_array(src: Tree, out: Tree) -> Transfer[Any] | None:
         ):
             return None
         kind.will_write_all([out])
-    job = Job[Any]("tensor_copy", total_bytes=source.nbytes)
+    job = Job[Any]("tensor_copy", kind="tensor_copy", total_bytes=source.nbytes)
     copy_bytes(target.address, source.address, source.nbytes)  # right also where they overlap
     counters.moved(CPU, CPU, source.nbytes)
     job.end(out)
@@ -340,7 +340,7 @@ class _Copy:
         source = self._source
         out = self._out
         nbytes = source.regions.nbytes - sum(pick(source.regions.sizes, self._repeated))
-        job = Job[Any]("tensor_copy", total_bytes=nbytes, progress=progress)
+        job = Job[Any]("tensor_copy", kind="tensor_copy", total_bytes=nbytes, progress=progress)
         if out is not None:
             self._resize(out)
         if not progress and self._may_finish_inline():

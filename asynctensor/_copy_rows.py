@@ -84,7 +84,7 @@ def copy_rows(src: Tree, out: Tree, *, src_rows: object = None, out_rows: object
         await move_rows(pipeline, moves, sources, may_overlap=not chosen.copied and sources.footprint.overlaps(writes))
         return out
 
-    job = Job[Any]("copy_rows", total_bytes=sum(read_rows[row].nbytes for row in written))
+    job = Job[Any]("copy_rows", kind="copy_rows", total_bytes=sum(read_rows[row].nbytes for row in written))
     targets.watch(job)
     places = distinct([*source.places, *targets.places])
     return launch(job, work, reads=sources, writes=writes, events=events, places=places)

@@ -360,7 +360,7 @@ def filesystem_of(folder):
 
 
 def describe_machine(folder):
-    kind, served_by = filesystem_of(folder), backend_named("cuda")._describe()
+    kind, served_by = filesystem_of(folder), backend_named("cuda").describe()
     print(f"{torch.cuda.get_device_name(GPU)}, {usable_cpus()} cores; files in {folder}, on {kind}")
     print(f"Python {sys.version.split()[0]}, PyTorch {torch.__version__}; cuda runs on {served_by}")
     for module in filter(installed, PEER_MODULES):

@@ -76,7 +76,7 @@ def _backend(name: str) -> dict[str, Any]:
     notes = {"cpu": "host memory", "sim": "simulated, for tests", "pinned": _pinned_note()}
     status = f"{notes.get(name, f'{devices} device(s)')}; a test copy came back whole" if devices else "no devices"
     if name not in notes:
-        status += f"; served by {backend._describe()}"
+        status += f"; served by {backend.describe()}"
     return {"devices": devices, "works": bool(devices), "status": status}
 
 

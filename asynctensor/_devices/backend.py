@@ -48,12 +48,20 @@ class SamplePoints(NamedTuple):
 class Backend(ABC):
     """The operations that a kind of device provides. Subclass it, and pass an instance to ``register_backend``.
 
-    Seven methods are abstract, and the rest have defaults. Any thread may call any method. Streams and events are
-    whatever objects suit the backend, and are destroyed by dropping them. Methods that take a stream queue work on it
-    and return at once. An exception from any method reaches the caller as a ``DeviceError``.
+    Seven methods are abstract, and the rest have defaults. Any thread may call any method. An exception from any
+    method reaches the caller as a ``DeviceError``.
+
+    Every ``device`` is an index, and a ``stream`` is one of that device. Streams and events are whatever objects suit
+    the backend, and are destroyed by dropping them. ``dst`` is the address to write, and ``src`` the one to read.
+
+    The methods that copy queue their work on the stream and return at once. Where they return an object, it is kept
+    alive until the copies have ended.
 
     Attributes:
         name: The kind of its places, which are ``"<name>:<index>"``.
+        frameworks: The frameworks whose arrays can live on its devices, such as ``("torch",)``. The backend is built on
+            the first. With none, results are ``Tensor`` objects. For PyTorch, ``name`` is its type of device.
+        survives_fork: If it is False, a forked child that uses the devices gets a ``PlaceError``.
 
     Example:
         >>> class Logged(at.SimBackend):
@@ -64,6 +72,8 @@ class Backend(ABC):
     """
 
     name: str
+    frameworks: tuple[str, ...] = ()
+    survives_fork = True
 
     @abstractmethod
     def device_count(self) -> int:
@@ -75,12 +85,7 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, device: int, nbytes: int, stream: Stream) -> tuple[int, object]:
-        """Allocate memory on a device.
-
-        Args:
-            device: The device's index.
-            nbytes: The size in bytes.
-            stream: The stream to allocate on. Its earlier work may still be using the memory.
+        """Allocate memory on a stream, whose earlier work may still be using it.
 
         Returns:
             The address, and an owner that frees the memory when it is dropped. Dropping it must not block.
@@ -88,76 +93,46 @@ class Backend(ABC):
 
     @abstractmethod
     def create_stream(self, device: int) -> Stream:
-        """Return a new stream, which runs its work in order.
-
-        Args:
-            device: The device's index.
-        """
+        """Return a new stream, which runs its work in order."""
 
     @abstractmethod
     def record_event(self, device: int, stream: Stream) -> EventHandle:
-        """Return a new event that completes after all the work that a stream holds now.
-
-        Args:
-            device: The device's index.
-            stream: A stream of that device.
-        """
+        """Return a new event that completes after all the work that a stream holds now."""
 
     @abstractmethod
     def wait_event(self, device: int, stream: Stream, event: EventHandle) -> None:
         """Hold later work on a stream until an event completes. The host does not wait.
 
-        Args:
-            device: The device's index.
-            stream: A stream of that device.
-            event: An event from ``record_event``, which may be of another of this backend's devices.
+        The event is from ``record_event``, and may be of another of this backend's devices.
         """
 
     @abstractmethod
     def synchronize_event(self, device: int, event: EventHandle) -> None:
-        """Block, without holding the GIL, until the work before an event has stopped. Raise if that work failed.
-
-        Args:
-            device: The device's index.
-            event: An event from ``record_event``.
-        """
+        """Block, without holding the GIL, until the work before an event has stopped. Raise if that work failed."""
 
     @abstractmethod
     def copy(self, device: int, stream: Stream, dst: int, src: int, nbytes: int, direction: Direction) -> None:
         """Queue a copy of contiguous bytes.
 
-        Args:
-            device: The device's index.
-            stream: The stream to queue it on.
-            dst: The address to write.
-            src: The address to read.
-            nbytes: The number of bytes.
-            direction: ``"upload"`` from the host, ``"download"`` to the host, or ``"local"`` within the device.
+        ``direction`` is ``"upload"`` from the host, ``"download"`` to the host, or ``"local"`` within the device.
         """
 
     # The rest is optional.
 
     def current_streams(self, device: int) -> Sequence[Stream]:
-        """Return the streams that this thread's work goes to: one for each framework that keeps its own.
-
-        Args:
-            device: The device's index.
-        """
+        """Return the streams that this thread's work goes to: one for each framework that keeps its own."""
         stream = _current.streams.get((id(self), device))
-        if stream is None:
-            defaults = vars(self).setdefault("_default_streams", {})
-            key = (os.getpid(), device)
-            stream = defaults[key] if key in defaults else defaults.setdefault(key, self.create_stream(device))
-        return [stream]
+        if stream is not None:
+            return [stream]
+        defaults = vars(self).setdefault("_default_streams", {})
+        key = (os.getpid(), device)
+        if key not in defaults:
+            defaults.setdefault(key, self.create_stream(device))  # another thread may have been faster
+        return [defaults[key]]
 
     @contextmanager
     def use_stream(self, device: int, stream: Stream) -> Iterator[None]:
-        """Make a stream current on this thread, for the length of a ``with`` block.
-
-        Args:
-            device: The device's index.
-            stream: A stream of that device.
-        """
+        """Make a stream current on this thread, for the length of a ``with`` block."""
         key = (id(self), device)
         previous = _current.streams.get(key)
         _current.streams[key] = stream
@@ -169,43 +144,20 @@ class Backend(ABC):
     def pin(self, device: int, address: int, nbytes: int) -> None:  # noqa: B027
         """Prepare host memory for fast copies with every device of this backend. The default does nothing.
 
-        Args:
-            device: The index of a device to do it with.
-            address: The start of the memory, which is aligned to a page.
-            nbytes: Its size in bytes.
+        ``address`` is aligned to a page, and ``device`` is one to do it with.
         """
 
     def unpin(self, device: int, address: int, nbytes: int) -> None:  # noqa: B027
-        """Undo ``pin``.
-
-        Args:
-            device: The index that ``pin`` was given.
-            address: The address that it was given.
-            nbytes: The size that it was given.
-        """
+        """Undo ``pin``, given the same arguments."""
 
     def free_memory(self, device: int) -> tuple[int, int] | None:
-        """Return the bytes that ``allocate`` could still give and the device's total, or None if they are unknown.
-
-        Args:
-            device: The device's index.
-        """
+        """Return the bytes that ``allocate`` could still give and the device's total, or None if they are unknown."""
         return None
 
     def copy_many(
         self, device: int, stream: Stream, rows: Sequence[tuple[int, int, int]], direction: Direction
     ) -> object:
-        """Queue many copies of contiguous bytes. The default calls ``copy`` for each.
-
-        Args:
-            device: The device's index.
-            stream: The stream to queue them on.
-            rows: A ``(dst, src, nbytes)`` for each copy.
-            direction: The direction of all of them, as in ``copy``.
-
-        Returns:
-            Anything that must be kept alive until the copies have ended.
-        """
+        """Queue a copy for each ``(dst, src, nbytes)`` of ``rows``. The default calls ``copy`` for each."""
         for dst, src, nbytes in rows:
             self.copy(device, stream, dst, src, nbytes, direction)
         return None
@@ -213,32 +165,14 @@ class Backend(ABC):
     def gather_rows(self, device: int, stream: Stream, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> object:
         """Queue ``dst[i] = src[rows[i]]`` within a device. The default uses ``copy_many``.
 
-        Args:
-            device: The device's index.
-            stream: The stream to queue it on.
-            dst: The address of the packed rows.
-            src: The address of the table.
-            rows: Row numbers on the host. There is at least one, and they stay unchanged until the copies have ended.
-            row_bytes: The size of one row in bytes.
-
-        Returns:
-            Anything that must be kept alive until the copies have ended.
+        ``rows`` are on the host. There is at least one, and they stay unchanged until the copies have ended.
         """
         return self._copy_rows(device, stream, dst, np.arange(len(rows)), src, rows, row_bytes)
 
     def scatter_rows(self, device: int, stream: Stream, dst: int, src: int, rows: RowNumbers, row_bytes: int) -> object:
         """Queue ``dst[rows[i]] = src[i]`` within a device. The default uses ``copy_many``.
 
-        Args:
-            device: The device's index.
-            stream: The stream to queue it on.
-            dst: The address of the table.
-            src: The address of the packed rows.
-            rows: Row numbers as in ``gather_rows``. No row is named twice.
-            row_bytes: The size of one row in bytes.
-
-        Returns:
-            Anything that must be kept alive until the copies have ended.
+        ``rows`` are as in ``gather_rows``, and no row is named twice.
         """
         return self._copy_rows(device, stream, dst, rows, src, np.arange(len(rows)), row_bytes)
 
@@ -254,19 +188,19 @@ class Backend(ABC):
     ) -> list[object]:
         kept = []
         for start in range(0, len(dst_rows), ROWS_PER_CALL):
-            targets, sources = (each[start : start + ROWS_PER_CALL].tolist() for each in (dst_rows, src_rows))
+            targets = dst_rows[start : start + ROWS_PER_CALL].tolist()
+            sources = src_rows[start : start + ROWS_PER_CALL].tolist()
             rows = [
-                (dst + a * row_bytes, src + b * row_bytes, row_bytes) for a, b in zip(targets, sources, strict=True)
+                (dst + target * row_bytes, src + source * row_bytes, row_bytes)
+                for target, source in zip(targets, sources, strict=True)
             ]
             kept.append(self.copy_many(device, stream, rows, "local"))
         return kept
 
     def can_copy_strided(self, dst_dtype: str, src_dtype: str) -> bool:
-        """Return whether ``copy_strided`` takes these dtypes. The default is False.
+        """Return whether ``copy_strided`` takes the dtypes of these names. The default is False.
 
-        Args:
-            dst_dtype: The name of the destination's dtype.
-            src_dtype: The name of the source's dtype. If the two differ, the copy casts.
+        If the two differ, the copy casts.
         """
         return False
 
@@ -281,26 +215,13 @@ class Backend(ABC):
     ) -> object:
         """Queue a copy of elements with any strides. It is called only where ``can_copy_strided`` allows.
 
-        Args:
-            device: The device's index.
-            stream: The stream to queue it on.
-            dst: The destination's ``address``, ``strides`` in bytes, ``dtype`` and ``itemsize``.
-            src: The same for the source. A side on the host is contiguous, and one on the device is aligned.
-            shape: The shape of both sides.
-            direction: As in ``copy``.
-
-        Returns:
-            Anything that must be kept alive until the copy has ended.
+        ``dst`` and ``src`` each have an ``address``, ``strides`` in bytes, a ``dtype`` and an ``itemsize``, and both
+        are of ``shape``. A side on the host is contiguous, and one on the device is aligned.
         """
         raise NotImplementedError
 
     def can_copy_peer(self, dst_device: int, src_device: int) -> bool:
-        """Return whether ``copy_peer`` works between two devices. If not, as by default, copies go through the host.
-
-        Args:
-            dst_device: The index of the device to write.
-            src_device: The index of the device to read.
-        """
+        """Return whether ``copy_peer`` works between two devices. If not, as by default, copies go through the host."""
         return False
 
     def copy_peer(
@@ -308,29 +229,51 @@ class Backend(ABC):
     ) -> None:
         """Queue a copy straight from one device to another. It is called only where ``can_copy_peer`` allows.
 
-        Args:
-            device: The index of the stream's device, which is one of the two.
-            stream: The stream to queue it on.
-            dst_device: The index of the device to write.
-            dst: The address to write.
-            src_device: The index of the device to read.
-            src: The address to read.
-            nbytes: The number of bytes.
+        ``device``, whose stream it is, is one of the two.
         """
         raise NotImplementedError
 
-    # Hooks that the built-in backends fill in and the rest of `_devices` calls. They have underscores because every
-    # public name of this class is a promise to the authors of other backends.
+    def describe(self) -> str:
+        """Return what serves the devices, which ``asynctensor doctor`` prints. The default is the class's name."""
+        return f"{type(self).__module__}.{type(self).__qualname__}"
 
-    _frameworks: tuple[str, ...] = ()  # whose arrays can live here; results are of the first by default
-    _survives_fork = True
+    def started_devices(self) -> Sequence[int]:
+        """Return the devices on which the program may have queued work of its own. The default is none."""
+        return ()
+
+    def is_idle(self, device: int, stream: Stream) -> bool:
+        """Return whether a stream is known to hold no work that will run, without waiting. The default is False.
+
+        A stream that is capturing a graph holds none.
+        """
+        return False
+
+    def has_passed(self, device: int, event: EventHandle) -> bool:
+        """Return whether an event is known to be complete, without waiting. The default is False.
+
+        Freed pinned memory is not reused until its events have passed, so implement this with ``started_devices``.
+        """
+        return False
+
+    def torch_stream(self, device: int) -> Stream:
+        """Return PyTorch's current stream, as one of this backend's. It is needed if ``frameworks`` has PyTorch."""
+        raise NotImplementedError
+
+    def use_torch_stream(self, device: int, stream: Stream) -> AbstractContextManager[object]:
+        """Make a stream PyTorch's current one in a ``with`` block. It is needed with ``torch_stream``."""
+        raise NotImplementedError
+
+    def share_arrays(self, device: int, tree: Tree, stream: Stream, users: Sequence[Stream]) -> None:  # noqa: B027
+        """Tell a framework's allocator that the arrays in ``tree`` will be used and freed on the streams ``users``.
+
+        They may have been allocated on ``stream``. The default does nothing.
+        """
+
+    # The hooks below serve only the built-in backends, for what is peculiar to CUDA, DLPack and PyTorch's devices.
+
     _dlpack_type: int | None = None
     _has_made_up_addresses = False  # so a tensor's is `_address_of` it, and other libraries need `_pointer_to`
     _lends_pinned_memory = False  # through `_lend_pinned_memory`, as it cannot `pin` ours
-
-    def _describe(self) -> str:
-        """What serves the devices, for `doctor`."""
-        return f"{type(self).__module__}.{type(self).__qualname__}"
 
     def _fork_problem(self) -> str:
         name = self.name.upper()
@@ -351,13 +294,6 @@ class Backend(ABC):
         """As DLPack and the CUDA array interface name it."""
         raise NotImplementedError
 
-    def _torch_stream(self, device: int) -> Stream:
-        """PyTorch's current stream, where its tensors can live here."""
-        raise NotImplementedError
-
-    def _use_torch_stream(self, device: int, stream: Stream) -> AbstractContextManager[object]:
-        raise NotImplementedError
-
     def _lend_pinned_memory(self, nbytes: int) -> tuple[int, object]:
         """A page-aligned address on the host, and its owner."""
         raise NotImplementedError
@@ -373,18 +309,6 @@ class Backend(ABC):
         """For memory that no device has asked for yet."""
         return 0
 
-    def _started_devices(self) -> Sequence[int]:
-        """Those on which the program may have queued work, whether or not it has named them to us."""
-        return ()
-
-    def _is_idle(self, device: int, stream: Stream) -> bool:
-        """Whether a stream is known to hold no work that will run. One that is capturing a graph holds none."""
-        return False
-
-    def _has_passed(self, device: int, event: EventHandle) -> bool:
-        """Whether an event is known to be complete. It does not wait."""
-        return False
-
     def _beside_captures(self) -> AbstractContextManager[object]:
         """For a caller's thread that allocates or queries, which could invalidate a graph that another is capturing."""
         return nullcontext()
@@ -398,9 +322,6 @@ class Backend(ABC):
         addresses = points.addresses().tolist()
         rows = [(dst + index * points.width, address, points.width) for index, address in enumerate(addresses)]
         return self.copy_many(device, stream, rows, "download")
-
-    def _share_arrays(self, device: int, tree: Tree, stream: Stream, users: Sequence[Stream]) -> None:  # noqa: B027
-        """The arrays in `tree` may have been allocated on `stream`, and will be used and freed on `users`."""
 
 
 class NotAStream(TypeError):

@@ -60,7 +60,7 @@ def current_streams(place: Place) -> Sequence[Stream]:
 
 def is_idle(place: Place, stream: Stream) -> bool:
     with device_errors(place, "query a stream"):
-        return backend_of(place)._is_idle(place.index, stream)
+        return backend_of(place).is_idle(place.index, stream)
 
 
 class Channel:
@@ -131,7 +131,7 @@ class Channels:
 
     def start_wait(self, streams: Iterable[Stream], *, with_jobs: bool) -> Job[None]:
         """A job that ends when the work queued so far on `streams` has, and `with_jobs` the tracked jobs too."""
-        with Job[None](f"the wait for {self.place}") as job:
+        with Job[None](f"the wait for {self.place}", kind="wait") as job:
             if with_jobs:
                 self._jobs.hold_back(job)
             job.start(partial(_wait_until, job, [self.completion(stream) for stream in streams]))

@@ -86,10 +86,10 @@ class DeviceContext:
             order_after(place, stream, ready, backend)
             with backend.use_stream(place.index, stream), modes.entered():
                 result = variables.run(fn, *args)
-                backend._share_arrays(place.index, result, stream, callers)
+                backend.share_arrays(place.index, result, stream, callers)
             return result
 
-        with Job[T](f"{getattr(fn, '__name__', 'a function')} on {place}") as job:
+        with Job[T](f"{getattr(fn, '__name__', 'a function')} on {place}", kind="function") as job:
             job.runs_user_code, job.patience = True, 0
             channels.track(job)
             job.start(partial(_run_in_turn, channels, job, channels.functions.admit(job), run))
@@ -187,7 +187,7 @@ def devices_in_use() -> list[Place]:
     """Those whose queued work may be reading or writing pinned memory."""
     places = [place for place in list(_pool) if not place.is_host]
     if (backend := pinning_backend()) is not None:
-        places += [Place(backend.name, index) for index in backend._started_devices()]
+        places += [Place(backend.name, index) for index in backend.started_devices()]
     return list(dict.fromkeys(places))
 
 

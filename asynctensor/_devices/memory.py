@@ -90,8 +90,10 @@ def join_huge_pages(addresses: list[int], sizes: list[int]) -> None:
     That header leaves the 2 MiB around it on small pages, a quarter of a tensor of 8 MiB. Where two of the blocks are
     neighbours, that stretch is made a huge page too.
     """
+    if sys.platform != "linux":
+        return
     blocks = sorted((start, start + size) for start, size in zip(addresses, sizes, strict=True) if size >= HUGE_PAGE)
-    for (_, end), (start, _) in pairwise(blocks if sys.platform == "linux" else ()):
+    for (_, end), (start, _) in pairwise(blocks):
         if start - end <= 2 * PAGE:
             _madvise_without_gil(start // HUGE_PAGE * HUGE_PAGE, HUGE_PAGE, mmap.MADV_HUGEPAGE)
             _madvise_without_gil(start // HUGE_PAGE * HUGE_PAGE, HUGE_PAGE, _MADV_COLLAPSE)

@@ -60,14 +60,14 @@ class HostBlock:
 
     def follow_current_streams(self, backend: Backend) -> None:
         """Note that the work queued so far on this thread's streams may be using the block."""
-        for device in backend._started_devices():
+        for device in backend.started_devices():
             for stream in backend.current_streams(device):
-                if not backend._is_idle(device, stream):
+                if not backend.is_idle(device, stream):
                     self._last_uses.append((backend, device, backend.record_event(device, stream)))
 
     def is_idle(self) -> bool:
         with suppress(Exception):  # a failed device passes no event
-            if all(backend._has_passed(device, event) for backend, device, event in self._last_uses):
+            if all(backend.has_passed(device, event) for backend, device, event in self._last_uses):
                 self._last_uses = []
         return not self._last_uses
 

@@ -47,7 +47,11 @@ class Place:
 
     def __new__(cls, place: PlaceLike, index: int | None = None) -> "Place":
         if index is None:
-            known = place if type(place) is Place else _places.get(place) if type(place) is str else None
+            known: Place | None = None
+            if type(place) is Place:
+                known = place
+            elif type(place) is str:
+                known = _places.get(place)
             if known is not None:
                 return known
         kind, number = _parse(_spelling(place) + ("" if index is None else f":{index}"))
@@ -94,7 +98,11 @@ def _parse(text: str) -> tuple[str, int]:
     kind = "cuda" if kind == "gpu" else kind
     if kind in _HOST_KINDS and int(digits or 0):
         raise PlaceError(f"{text!r} is not a place: {kind!r} takes no index")
-    return kind, int(digits) if digits else 0 if kind in _HOST_KINDS else _current_device(kind)
+    if digits:
+        return kind, int(digits)
+    if kind in _HOST_KINDS:
+        return kind, 0
+    return kind, _current_device(kind)
 
 
 def _current_device(kind: str) -> int:

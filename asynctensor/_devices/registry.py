@@ -40,7 +40,7 @@ def pinning_backend() -> Backend | None:
     """The one that the `pinned` place is pinned for."""
     name = accelerator.accelerator_kind() or ("cuda" if "cuda" in _backends or choice.may_load() else None)
     backend = None if name is None else backend_if_present(name)
-    return backend if backend is not None and backend._frameworks and backend.device_count() else None
+    return backend if backend is not None and backend.frameworks and backend.device_count() else None
 
 
 _backends: dict[str, Backend] = {"cpu": HostBackend(), "pinned": PinnedBackend(pinning_backend)}
@@ -103,7 +103,7 @@ def gpu_place(index: int) -> Place:
 
 def frameworks_on(place: Place) -> tuple[str, ...]:
     """The names of those whose arrays can live on a device. The backend is built on the first."""
-    return backend_of(place)._frameworks
+    return backend_of(place).frameworks
 
 
 def backend_named(name: str) -> Backend:
@@ -160,6 +160,6 @@ def _discard_runtimes() -> None:
     _available.clear()
     gpu_place.cache_clear()
     for name, backend in list(_backends.items()):
-        if not backend._survives_fork:
+        if not backend.survives_fork:
             keep_forever(_backends.pop(name))
             _lost_in_fork[name] = backend._fork_problem()

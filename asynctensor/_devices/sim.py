@@ -182,7 +182,7 @@ class SimBackend(Backend):
     def _check_stream(self, stream: Stream) -> None:
         _checked(stream)
 
-    def _is_idle(self, device: int, stream: Stream) -> bool:
+    def is_idle(self, device: int, stream: Stream) -> bool:
         return not _checked(stream)._unfinished
 
     def record_event(self, device: int, stream: Stream) -> Future[str | None]:

@@ -16,7 +16,11 @@ _PIECES_AT_ONCE = 4
 
 def uncounted(pipeline: Pipeline, nbytes: int) -> Pipeline:
     """A pipeline that follows the same events, for moving `nbytes` that are no progress of the job."""
-    return Pipeline(Job[None](pipeline.job.label, total_bytes=nbytes), pipeline.events, context=pipeline.context)
+    return Pipeline(
+        Job[None](pipeline.job.label, kind=pipeline.job.kind, total_bytes=nbytes),
+        pipeline.events,
+        context=pipeline.context,
+    )
 
 
 async def have_same_values(pipeline: Pipeline, first: Region, second: Region, dtype: DType) -> bool:

@@ -88,7 +88,10 @@ class CrcSink:
 
 
 def _fill(piece: FilePiece, offset: int, data: bytes) -> None:
-    """Write into a blank. It lies in one view, of memory of this save's own. That may be `bytes`, hence the address."""
+    """Write into a blank, which lies in one view of memory that is this save's own."""
     (view,) = piece.between(offset, offset + len(data))
-    address = address_of_buffer(view)
-    MEMORY[address : address + len(data)] = data
+    if view.readonly:
+        # A peer's piece is gathered into new `bytes`, which nobody has seen yet. A bytearray would cost it a copy.
+        address = address_of_buffer(view)
+        view = MEMORY[address : address + len(data)]
+    view[:] = data

@@ -103,8 +103,10 @@ async def _run(
 
 def track(job: Completion[Any], places: Collection[Place], context: DeviceContext | None = None) -> None:
     """The contexts of the devices among `places` answer for a job, and those of the host only if there are none."""
-    runners = [place for place in places if not place.is_host] or (places if context is None else ())
-    for place in dict.fromkeys([*runners, *([] if context is None else [context.place])]):
+    runners = [place for place in places if not place.is_host]
+    if context is not None:
+        runners.append(context.place)
+    for place in dict.fromkeys(runners or places):
         channels_of(place, context).track(job)
 
 

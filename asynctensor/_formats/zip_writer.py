@@ -22,11 +22,11 @@ _EXTRA = struct.Struct("<2sH")
 class ZipLayout:
     """The archive is `frames[0]`, the first entry's data, `frames[1]` and so on, and then the `directory`.
 
-    The frames have zeros for the CRCs. `starts` are the offsets of the entries' data.
+    The frames have zeros for the CRCs, which the writer fills in. `starts` are the offsets of the entries' data.
     """
 
     def __init__(self, names: Sequence[str], sizes: Sequence[int]) -> None:
-        self.frames: list[bytes] = []
+        self.frames: list[bytearray] = []
         self.starts: list[int] = []
         self._entries: list[tuple[bytes, int, int]] = []
         offset = 0
@@ -34,11 +34,11 @@ class ZipLayout:
         for name, size in zip(map(str.encode, names), sizes, strict=True):
             header = _local_header(name, size, offset)
             self._entries.append((name, size, offset))
-            self.frames.append(descriptor + header)
+            self.frames.append(bytearray(descriptor + header))
             self.starts.append(offset + len(header))
             descriptor = struct.pack("<4s4xII" if size < ZIP64_FROM else "<4s4xQQ", b"PK\7\10", size, size)
             offset += len(header) + size + len(descriptor)
-        self.frames.append(descriptor)
+        self.frames.append(bytearray(descriptor))
         self._end = offset
 
     def directory(self, crcs: Sequence[int]) -> bytes:

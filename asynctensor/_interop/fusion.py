@@ -60,7 +60,7 @@ def flatten(arrays: Tree, *, fusion_bytes: int = 0) -> Transfer[Any]:
     buffers = _plan(source, limit)
     for place in source.places:
         streams.add(place)
-    job = Job[Any]("flatten", total_bytes=source.regions.nbytes)
+    job = Job[Any]("flatten", kind="flatten", total_bytes=source.regions.nbytes)
     work = partial(_pack, source, buffers, streams)
     events = streams.events()
     return launch(job, work, reads=source.take(), events=events, places=source.places)

@@ -108,7 +108,7 @@ class TensorWriter(Session):
             ValueError: The file is not open.
         """
         self._check_open()
-        with Job[None](f"the drain of {self._name}") as job:
+        with Job[None](f"the drain of {self._name}", kind="drain") as job:
             nbytes = 0
             for count, write in enumerate(reversed(list(self._backlog))):
                 nbytes += write.total_bytes
@@ -143,7 +143,7 @@ class TensorWriter(Session):
                 f"the rows for {name!r} are {given.dtype.name}{list(given.shape)}, "
                 f"but must be {rows.dtype.name}[{', '.join(map(str, wanted))}]"
             )
-        with Job[None](f"the write of {name!r} to {self._name}") as job, self._lock:
+        with Job[None](f"the write of {name!r} to {self._name}", kind="write") as job, self._lock:
             self._check_open()
             start = rows.end if start is None else start
             stop = start + (given.shape[0] if given.shape else 1)
@@ -163,7 +163,7 @@ class TensorWriter(Session):
         written.append(True)
         if plan.end > plan.start:
             # A job of its own, which nobody can cancel: these blocks are counted as full only once.
-            hashing = Job[None](pipeline.job.label, total_bytes=pipeline.job.total_bytes)
+            hashing = Job[None](pipeline.job.label, kind=pipeline.job.kind, total_bytes=pipeline.job.total_bytes)
             await self._file.note_written(Pipeline(hashing), plan.start, plan.end)
 
     def _end_write(self, job: Job[None], rows: RowRanges, start: int, stop: int, written: list[bool]) -> None:
@@ -182,7 +182,7 @@ class TensorWriter(Session):
         job.start(partial(call, filesystem, self._file.open))
 
     def _start_finishing(self) -> Job[None]:
-        with Job[None](f"the commit of {self._name}") as job:
+        with Job[None](f"the commit of {self._name}", kind="commit") as job:
             for write in self._jobs.copy():
                 job.run_after(write, write.outcome)
             self._admit(job)

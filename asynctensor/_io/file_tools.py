@@ -72,7 +72,9 @@ def convert(
         await target.write(pipeline, payload, Countdown(payload.nbytes, pipeline.job.release))
         return payload.entries
 
-    job = Job[Entries](f"the conversion to {target.name}", total_bytes=payload.nbytes, progress=progress)
+    job = Job[Entries](
+        f"the conversion to {target.name}", kind="conversion", total_bytes=payload.nbytes, progress=progress
+    )
     return launch(job, work, path=target.path)
 
 
@@ -166,7 +168,7 @@ def find_damage(catalog: Catalog, progress: ProgressOption) -> Transfer[list[tup
         return found
 
     nbytes = sum(each.end - each.start for each in checks.values())
-    return launch(Job(f"the check of {catalog.name}", total_bytes=nbytes, progress=progress), work)
+    return launch(Job(f"the check of {catalog.name}", kind="check", total_bytes=nbytes, progress=progress), work)
 
 
 def _note_block(blocks: set[tuple[int, int]], start: int, end: int) -> None:
@@ -200,4 +202,4 @@ def read_flat(catalog: Catalog, ranges: Sequence[tuple[int, int, int]]) -> Trans
     """See `read_elements`."""
     nbytes = sum((stop - start) * catalog.table.dtypes[row].itemsize for row, start, stop in ranges)
     work = partial(read_elements, catalog=catalog, ranges=ranges)
-    return launch(Job(f"the read of {catalog.name}", total_bytes=nbytes), work)
+    return launch(Job(f"the read of {catalog.name}", kind="read", total_bytes=nbytes), work)

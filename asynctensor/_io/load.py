@@ -107,7 +107,7 @@ def load(
         verify=verify,
     )
     reader = TreeReader(options)
-    job = Job[Any](f"the load of {source.name}", progress=progress)
+    job = Job[Any](f"the load of {source.name}", kind="load", progress=progress)
     return reader.launch(job, partial(_load, source, reader), source.path)
 
 

@@ -271,7 +271,7 @@ class TensorFile(Session):
 
     def _read(self, catalog: Catalog, reader: TreeReader, sharing: Sharing) -> Transfer[Any]:
         catalog.sharing = sharing
-        with Job[Any](f"the read of {catalog.name}") as job, self._lock:
+        with Job[Any](f"the read of {catalog.name}", kind="read") as job, self._lock:
             self._check_open()
             self._admit(job)
             return reader.launch(job, partial(reader.read, catalog=catalog))

@@ -91,7 +91,7 @@ def save(
         raise ValueError(f"ties is {ties!r}; it must be 'each' or 'once'")
     payload = CapturedPayload(tree, dtype, advice=_ADVICE, ties_once=ties == "once")
     target.check_fits(payload)
-    job = Job[None](f"the save to {target.name}", progress=progress)
+    job = Job[None](f"the save to {target.name}", kind="save", progress=progress)
     return payload.launch(
         job, lambda pipeline: target.write(pipeline, payload, payload.gathered), target.path, outlives_main=True
     )

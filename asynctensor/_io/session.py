@@ -42,7 +42,7 @@ class Session(ABC):
             raise ValueError(f"{self._name} is not open; use it inside its `with` or `async with` block")
 
     def _begin(self) -> Transfer[None]:
-        with Job[None](f"the opening of {self._name}") as job:
+        with Job[None](f"the opening of {self._name}", kind="opening") as job:
             self._admit(job)
             self._start_opening(job)
         return Transfer(job)

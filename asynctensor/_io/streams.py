@@ -163,7 +163,7 @@ def start_sending(
         await write_contents(pipeline, contents, sink, payload.gathered)
 
     path = None if key is None else PathUse(key, writes=True)
-    job = Job[None](f"the send to {sink.name}")
+    job = Job[None](f"the send to {sink.name}", kind="send")
     job.patience = 0
     payload.launch(job, work, path, tracked=False)  # or one stalled peer would hold up every `ctx.wait()`
     return job
@@ -241,7 +241,7 @@ async def tensor_from_stream(
         table.add("", dtype, part, start + seek * dtype.itemsize)
         await source.skip_to(table.offsets[0])
         catalog = Catalog.of_file(OpenFile(source, table))
-        job = Job[Any](f"the read from {source.name}")
+        job = Job[Any](f"the read from {source.name}", kind="read")
         job.patience = 0
         reader.launch(job, partial(reader.read, catalog=catalog), tracked=False)
         return await source.pump(job)
@@ -349,7 +349,7 @@ class Message:
             length = safetensors.header_length(await source.take(safetensors.PREFIX_BYTES), source.name)
             self._limit.check_header(length, len(self._targets), source.name)
             header = await source.take(length)
-            job = Job[Any](f"the receive from {source.name}")
+            job = Job[Any](f"the receive from {source.name}", kind="receive")
             job.patience = 0
             self._reader.launch(job, partial(self._read_tensors, header), tracked=False)  # as with a send
             return await source.pump(job)

@@ -132,7 +132,7 @@ class Producer:
             if not self._place.is_host:
                 stack.enter_context(backend_of(self._place).use_stream(self._place.index, self._stream))
             if self._torch_stream is not None:
-                stack.enter_context(backend_of(self._place)._use_torch_stream(self._place.index, self._torch_stream))
+                stack.enter_context(backend_of(self._place).use_torch_stream(self._place.index, self._torch_stream))
             yield
 
     def start(self, first: BatchSlot, *, has_loop: bool) -> Future[None] | None:

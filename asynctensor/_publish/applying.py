@@ -102,7 +102,7 @@ class Application:
             raise
         pipeline.job.check()
         self._reader.begin_writing(delivery)
-        writing = Job[None](f"the writes of {pipeline.job.label}", total_bytes=pipeline.job.total_bytes)
+        writing = Job[None](f"the writes of {pipeline.job.label}", kind="writes", total_bytes=pipeline.job.total_bytes)
         launch(writing, write, events=pipeline.events)
         await writing.outcome.ended()
         if writing.outcome.error is not None:

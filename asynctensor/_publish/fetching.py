@@ -260,7 +260,9 @@ class _Attempt:
                 size = segments.sizes[segment] // bits.itemsize
                 patches[segment] = Patch(edits[segment], bits, start, size)
 
-        pipeline = Pipeline(Job(self._job.label, total_bytes=state.manifest.nbytes))  # a small delta is much work too
+        pipeline = Pipeline(
+            Job(self._job.label, kind=self._job.kind, total_bytes=state.manifest.nbytes)
+        )  # a small delta is much work too
         self._job.cancellation.add_callback(pipeline.job.cancel)
         await pipeline.run(map(decode, split_rows(pick(segments.sizes, chosen), 4 * pipeline.piece_bytes)))
         return {segment: patches[first] for segment, first in twins.items()}

@@ -95,7 +95,7 @@ class Update:
             offered=("rename", "strict", "missing"),
         )
         application = Application(self._progress, self._fetched, options)
-        return application.launch(Job[Any](f"the update to version {self.version}"))
+        return application.launch(Job[Any](f"the update to version {self.version}", kind="update"))
 
     def __repr__(self) -> str:
         return f"<Update to version {self.version}: {len(self.changed)} tensors, {self.nbytes} bytes>"
@@ -186,7 +186,7 @@ class Subscriber:
 
     def _fetch(self, *, iterating: bool) -> Transfer[Update]:
         # It claims no path, since it waits for the publisher, which may be in this process.
-        with Job[Update](f"the fetch from {self._root.name}") as job:
+        with Job[Update](f"the fetch from {self._root.name}", kind="fetch") as job:
             job.on_end(partial(self._fetches.discard, job))
             self._fetches.add(job)
             self._progress.queue.hold_back(job)
@@ -198,7 +198,7 @@ class Subscriber:
         fetches = self._fetches.copy()
         for each in fetches:
             each.cancel()
-        with Job[None](f"the wait for the updates from {self._root.name}") as job:
+        with Job[None](f"the wait for the updates from {self._root.name}", kind="wait") as job:
             self._progress.queue.hold_back(job)
             job.start(partial(all_ended, [each.outcome for each in fetches]))
         return Transfer(job, wait_cancels=False)

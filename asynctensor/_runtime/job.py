@@ -31,7 +31,7 @@ from asynctensor._runtime.fork import after_fork, keep_forever
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.progress import ProgressOption, Reporter, check_progress
 from asynctensor._runtime.settings import settings
-from asynctensor._runtime.tally import kind_of, tally
+from asynctensor._runtime.tally import tally
 from asynctensor._runtime.tasks import Task, first_of, running
 from asynctensor._runtime.threads import logger, run_owed_tasks, workers
 from asynctensor._runtime.watch import Watch
@@ -175,13 +175,11 @@ class Job(Completion[T]):
     # depends on a peer, on an event loop or on a user's code, since those may be waiting for the step.
     patience = math.inf
 
-    def __init__(
-        self, label: str, *, kind: str | None = None, total_bytes: int = 0, progress: ProgressOption = None
-    ) -> None:
-        """`kind` is its key in `statistics()`. Without one, that is taken from the label."""
+    def __init__(self, label: str, *, kind: str, total_bytes: int = 0, progress: ProgressOption = None) -> None:
+        """`label` names it in messages. `kind` is its key in `statistics()`, which users' dashboards rely on."""
         check_progress(progress)
         super().__init__(label, total_bytes=total_bytes)
-        self.kind = kind or kind_of(label)
+        self.kind = kind
         self.settings = settings()
         self.watch = Watch()
         # Set before any caller learns that the destinations are filled. On a device they are so behind these events.
@@ -255,8 +253,7 @@ class Job(Completion[T]):
 
     def _retire(self, error: BaseException | None) -> None:
         self._task = self._reporter = None
-        kind = "function" if self.runs_user_code else self.kind
-        tally.add(kind, self.label, self.done_bytes, (tracing.now() - self._began) / 1e9, error)
+        tally.add(self.kind, self.label, self.done_bytes, (tracing.now() - self._began) / 1e9, error)
         active_jobs.discard(self)
         tracing.record(self.label, self._began, track="transfer", bytes=self.done_bytes)
 

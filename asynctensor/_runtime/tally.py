@@ -31,15 +31,14 @@ class _Tally:
             if failed:
                 self.failures[kind] += 1
         if logger.isEnabledFor(logging.DEBUG):
-            ending = "ended" if error is None else f"failed with {type(error).__name__}" if failed else "was cancelled"
+            if failed:
+                ending = f"failed with {type(error).__name__}"
+            elif error is not None:
+                ending = "was cancelled"
+            else:
+                ending = "ended"
             logger.debug("%s %s after %d bytes and %.6f s", label, ending, nbytes, seconds)
 
 
 tally = _Tally()
 after_fork(tally.reset)
-
-
-def kind_of(label: str) -> str:
-    """A label is the name of a call, as "tensor_copy" is, or a phrase such as "the load of x"."""
-    words = label.split(" ", 2)
-    return words[1] if words[0] in ("the", "a") else words[0]

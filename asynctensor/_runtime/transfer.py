@@ -149,7 +149,12 @@ class Transfer(Coroutine[Any, Any, T]):
 
     def __repr__(self) -> str:
         error = self._job.outcome.error
-        state = "running" if not self.done() else "done" if error is None else type(error).__name__
+        if not self.done():
+            state = "running"
+        elif error is None:
+            state = "done"
+        else:
+            state = type(error).__name__
         return f"<Transfer {self._job.label}: {state}, {self._job.done_bytes} of {self._job.total_bytes} bytes>"
 
     async def _wait(self, cancels: bool) -> T:
@@ -208,7 +213,12 @@ class Transfer(Coroutine[Any, Any, T]):
 
     def throw(self, kind: Any, value: object = None, traceback: TracebackType | None = None, /) -> Any:
         """Interrupt the current task's wait, as a cancellation does. Only event loops call this."""
-        error = kind if isinstance(kind, BaseException) else value if isinstance(value, BaseException) else kind()
+        if isinstance(kind, BaseException):
+            error = kind
+        elif isinstance(value, BaseException):
+            error = value
+        else:
+            error = kind()
         task = _current_task()
         run = self._runs.pop(task, None)
         if run is None:  # cancelled before it first ran

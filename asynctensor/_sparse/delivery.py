@@ -23,7 +23,7 @@ class WholeExport(Job[ExportData]):
     """
 
     def __init__(self, table: SparseTable, calls: Calls) -> None:
-        super().__init__("MapTensor.export")
+        super().__init__("MapTensor.export", kind="MapTensor.export")
         self._table: SparseTable | None = table  # until it is settled whether the data arrived
         self._calls = calls
         self._reset_keys: list[Keys] = []
@@ -41,7 +41,9 @@ class WholeExport(Job[ExportData]):
         table = self._table
         self._table = None
         if table is not None and (was_running or self._reset_keys):
-            self._calls.start(Job("MapTensor.export's undoing"), partial(_undo, table, self._reset_keys))
+            self._calls.start(
+                Job("MapTensor.export's undoing", kind="undoing"), partial(_undo, table, self._reset_keys)
+            )
         return was_running
 
     def collect(self) -> ExportData:
@@ -66,7 +68,7 @@ class Slices:
         self._reading = threading.Lock()
         # Only this holds the snapshot, so dropping this stops the table from setting rows aside.
         self._opening: Transfer[tuple[Snapshot, int]] | None = calls.start(
-            Job("MapTensor.export_slices"), partial(_open, table, incremental)
+            Job("MapTensor.export_slices", kind="MapTensor.export_slices"), partial(_open, table, incremental)
         )
 
     def __aiter__(self) -> Self:
@@ -108,7 +110,7 @@ class Slices:
 
     def _read(self, snapshot: Snapshot) -> Transfer[ExportData]:
         work = partial(snapshot.read, start=snapshot.delivered, stop=snapshot.delivered + self._rows)
-        return self._calls.start(Job("a slice of MapTensor.export_slices"), work)
+        return self._calls.start(Job("a slice of MapTensor.export_slices", kind="slice"), work)
 
     def _delivered(self, snapshot: Snapshot, period: int, data: ExportData) -> tuple[ExportData, bool]:
         snapshot.delivered += len(data.keys)
@@ -116,7 +118,9 @@ class Slices:
         if last:
             # Not awaited, or a cancellation could reset the statuses and withhold the slice. Later calls come after it.
             self.close()
-            self._calls.start(Job("the end of MapTensor.export_slices"), partial(_finish, self._table, period))
+            self._calls.start(
+                Job("the end of MapTensor.export_slices", kind="end"), partial(_finish, self._table, period)
+            )
         return data, last
 
 

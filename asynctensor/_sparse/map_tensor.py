@@ -379,17 +379,16 @@ class MapTensor:
         return self._compute("statuses", lambda: np.where(table.is_modified()[table.live.used()], modified, unchanged))
 
     def _start(self, name: str, work: Work[T]) -> Transfer[T]:
-        return self._calls.start(Job(f"MapTensor.{name}"), work)
+        return self._calls.start(_job_for(name), work)
 
     def _compute(self, name: str, function: Callable[[], T]) -> Transfer[T]:
-        return self._calls.start(Job(f"MapTensor.{name}"), lambda _: call(unbounded, function), brief=True)
+        return self._calls.start(_job_for(name), lambda _: call(unbounded, function), brief=True)
 
     def _start_batch(self, name: str, work: Work[T], inputs: Captured, streams: CallerStreams) -> Transfer[T]:
         brief = inputs.regions[KEYS].size * (_COST_OF_A_KEY + self._options.row_bytes) <= _BRIEF_BYTES
-        return self._calls.start(Job(f"MapTensor.{name}"), work, inputs, streams, brief=brief)
+        return self._calls.start(_job_for(name), work, inputs, streams, brief=brief)
 
-    # The members below, and `_stored_type`, are for saving and loading. They have underscores because every public
-    # name of this class must be kept for ever.
+    # The members below, and `_stored_type`, are for saving and loading.
 
     def _stored_state(self, previous: Future[Mapping[str, Any]] | None = None) -> Transfer[dict[str, Any]]:
         async def work(pipeline: Pipeline) -> dict[str, Any]:
@@ -407,3 +406,8 @@ class MapTensor:
         new._adopt(table)
         new._start("restore", partial(stored.write_rows, table, rows)).result()
         return new
+
+
+def _job_for(method: str) -> Job[Any]:
+    name = f"MapTensor.{method}"
+    return Job(name, kind=name)

@@ -26,9 +26,9 @@ from asynctensor._types import Stream
 _PIECE_BYTES = 32 * MIB  # of host memory for each side of a comparison; the first difference ends the fetching
 
 
-def start_copy(label: str, dst: Region, src: Region) -> Transfer[None]:
+def start_copy(label: str, dst: Region, src: Region, *, kind: str) -> Transfer[None]:
     """The regions have one shape, and may overlap."""
-    return run_copy(Job(label), dst, src, claimed=dst, succeeded=lambda: None)
+    return run_copy(Job(label, kind=kind), dst, src, claimed=dst, succeeded=lambda: None)
 
 
 def run_copy(
@@ -68,7 +68,7 @@ def settled(region: Region) -> Region:
 def fetch(region: Region) -> Region:
     """The values in new host memory, in C order. It blocks."""
     fetched = allocate(CPU, region.shape, region.dtype)
-    start_copy("the fetch of a tensor's values", fetched, region).result()
+    start_copy("the fetch of a tensor's values", fetched, region, kind="fetch").result()
     return fetched
 
 

@@ -71,7 +71,7 @@ def _check_stream(stream: object, device: tuple[int, int], place: Place) -> None
 
 def _copy_on_device(region: Region) -> Region:
     copied = allocate(region.place, region.shape, region.dtype, None, current_streams(region.place)[0])
-    start_copy("the copy for DLPack", copied, region).result()
+    start_copy("the copy for DLPack", copied, region, kind="copy").result()
     return copied
 
 

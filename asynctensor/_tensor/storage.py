@@ -74,8 +74,7 @@ class Storage:
         96
     """
 
-    # The members with underscores are shared with `Tensor`, which drives a storage. They are not public because users
-    # are handed this class, and every public name must be kept for ever.
+    # The members with underscores are shared with `Tensor`, which drives a storage. Users have no need of them.
 
     # The usual values are the class's, since a load may make 100,000 storages.
     _readonly = False
@@ -196,7 +195,7 @@ class Storage:
                     return self._bytes()
                 if departure is None and file is not None:
                     spare = allocate(CPU, (self._nbytes,), UINT8)
-                    job = Job[None](f"the read of {file.path}", total_bytes=self._nbytes)
+                    job = Job[None](f"the read of {file.path}", kind="read", total_bytes=self._nbytes)
                     read = launch(job, partial(_read_into, file, spare), path=reading(file.location))
                     break
             if departure is not None:
@@ -213,7 +212,7 @@ class Storage:
             grown._absence = self._root._absence
         elif self._state != "uninitialized" and kept_bytes:
             source, memory = _part_of(self._bytes(), start, kept_bytes), grown._bytes()
-            with Job[None]("the copy into a resized tensor") as job:
+            with Job[None]("the copy into a resized tensor", kind="copy") as job:
                 arrival = _Arrival(job, CallerStreams(), memory)
                 grown._memory, grown._arrival, grown._absence = None, arrival, "the copy after its resize failed"
                 job.on_end(partial(grown._end_arrival, arrival))
@@ -228,10 +227,12 @@ class Storage:
             if self._state == "offloaded":
                 if not (file.is_temporary or self._relies_on(file.key)):
                     raise ValueError(f"the tensor is offloaded already, and not to {file.path}; reload() it first")
-                return _finished("an offload") if self._departure is None else Transfer(self._departure[0])
+                if self._departure is None:
+                    return _finished("an offload", "offload")
+                return Transfer(self._departure[0])
             self._check_path_is_free(file)
             memory = self._bytes()
-            with Job[None](f"the offload to {file.path}", total_bytes=self._nbytes) as job:
+            with Job[None](f"the offload to {file.path}", kind="offload", total_bytes=self._nbytes) as job:
                 job.on_end(partial(self._end_departure, job))
                 self._departure, _by_path[file.key] = (job, file), self
                 streams = CallerStreams(self._place)
@@ -282,7 +283,7 @@ class Storage:
             departure, self._departure = self._departure, None
             if departure is not None and self._state == "present":
                 # The memory is still here. Keeping it spares the read, and a second allocation beside it.
-                with Job[None]("a reload") as job:
+                with Job[None]("a reload", kind="reload") as job:
                     job.run_after(departure[0], departure[0].outcome)
                     job.start(partial(_until_resolved, self._bytes()))
                 return Transfer(job)
@@ -290,8 +291,8 @@ class Storage:
                 return Transfer(self._arrival.job, wait_cancels=self._file is not None)
             if self._file is None:
                 self._check_usable()
-                return _finished("a reload")
-            with Job[None](f"the reload of {self._file.path}", total_bytes=self._nbytes) as job:
+                return _finished("a reload", "reload")
+            with Job[None](f"the reload of {self._file.path}", kind="reload", total_bytes=self._nbytes) as job:
                 arrival = _Arrival(job, CallerStreams(self._place))
                 job.on_end(partial(self._end_arrival, arrival))
                 self._arrival, work = arrival, partial(self._read_in, arrival, self._file)
@@ -401,7 +402,7 @@ async def _until_resolved(memory: Region) -> None:
     await resolved(memory)
 
 
-def _finished(label: str) -> Transfer[None]:
-    job = Job[None](label)
+def _finished(label: str, kind: str) -> Transfer[None]:
+    job = Job[None](label, kind=kind)
     job.end()
     return Transfer(job)

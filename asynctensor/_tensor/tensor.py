@@ -51,8 +51,15 @@ class Tensor:
     """A typed, strided view of memory on any place, for transfers to read and write.
 
     A tensor does no arithmetic. It is made by ``as_tensor``, ``from_dlpack`` or ``empty``, and calling the class raises
-    ``TypeError``. Strides and offsets count elements, not bytes. Views share the memory and never copy it. A negative
-    dim counts from the end.
+    ``TypeError``. Strides and offsets count elements, not bytes.
+
+    Views share the memory and never copy it. The arguments ``d``, ``a`` and ``b`` are dims. A negative dim or position
+    counts from the end, and a dim that is out of range raises ``ValueError``.
+
+    ``share_data``, ``copy_data`` and ``set_data`` take a tensor, an array on any place or a Python buffer, and raise
+    ``TypeError`` for anything else. They raise ``ValueError`` if that is offloaded or reset, or if either side is not
+    dense, which is to fill one block of memory. When a tensor takes other memory, views that were taken before and
+    transfers that were started before keep the memory that they had.
 
     Example:
         >>> t = at.as_tensor(np.arange(6).reshape(2, 3))
@@ -170,8 +177,7 @@ class Tensor:
     def __getitem__(self, key: object) -> "Tensor":
         """Return the view that NumPy's basic indexing would. A single element is a view of rank 0.
 
-        Args:
-            key: An integer, a slice, ``None``, ``...``, or a tuple of those.
+        The key is an integer, a slice, ``None``, ``...``, or a tuple of those.
 
         Raises:
             IndexError: A position is out of range, there are too many indices, or the key is a mask or a list.
@@ -195,8 +201,7 @@ class Tensor:
     def view(self, shape: int | Iterable[int]) -> "Tensor":
         """Return a view of the same elements, in the same row-major order, under another shape.
 
-        Args:
-            shape: The new shape. One size may be -1, and is then inferred.
+        One size may be -1, and is then inferred.
 
         Raises:
             ValueError: The shape holds another number of elements, or only a copy could have it.
@@ -210,12 +215,6 @@ class Tensor:
     def reshape(self, shape: int | Iterable[int]) -> "Tensor":
         """Do the same as ``view``. Unlike NumPy's ``reshape`` it never copies, since a copy is a transfer.
 
-        Args:
-            shape: The new shape. One size may be -1, and is then inferred.
-
-        Raises:
-            ValueError: The shape holds another number of elements, or only a copy could have it.
-
         Example:
             >>> at.empty((4, 6), "int8").reshape(-1).shape
             (24,)
@@ -223,10 +222,7 @@ class Tensor:
         return self._view(_reshaping.view(self._layout, shape))
 
     def permute(self, dims: Iterable[int]) -> "Tensor":
-        """Return a view with the dims in another order.
-
-        Args:
-            dims: For each dim of the result, the dim of this tensor that it is.
+        """Return a view whose dim ``i`` is this tensor's ``dims[i]``.
 
         Raises:
             ValueError: ``dims`` does not name each dim once.
@@ -240,13 +236,6 @@ class Tensor:
     def transpose(self, a: int, b: int) -> "Tensor":
         """Return a view with two dims swapped.
 
-        Args:
-            a: One dim.
-            b: The other dim.
-
-        Raises:
-            ValueError: A dim is out of range.
-
         Example:
             >>> at.empty((4, 6), "int8").transpose(0, 1).shape
             (6, 4)
@@ -256,11 +245,7 @@ class Tensor:
     def broadcast_to(self, shape: int | Iterable[int]) -> "Tensor":
         """Return a view that repeats dims of size 1, and adds leading dims, to fill a shape.
 
-        Args:
-            shape: The new shape. A size of -1 keeps that of an existing dim.
-
-        Raises:
-            ValueError: The tensor cannot be broadcast to the shape.
+        A size of -1 keeps that of an existing dim. A shape that cannot be filled so raises ``ValueError``.
 
         Example:
             >>> at.empty(3, "int8").broadcast_to((2, 3)).strides
@@ -269,13 +254,7 @@ class Tensor:
         return self._view(_restriding.broadcast_to(self._layout, shape))
 
     def expand_dims(self, d: int) -> "Tensor":
-        """Return a view with a new dim of size 1.
-
-        Args:
-            d: The position of the new dim in the result.
-
-        Raises:
-            ValueError: ``d`` is out of range.
+        """Return a view with a new dim of size 1, which is dim ``d`` of the result.
 
         Example:
             >>> at.empty(3, "int8").expand_dims(0).shape
@@ -284,13 +263,7 @@ class Tensor:
         return self._view(_reshaping.expand_dims(self._layout, d))
 
     def squeeze(self, d: int | Iterable[int] | None = None) -> "Tensor":
-        """Return a view without dims of size 1.
-
-        Args:
-            d: The dim or dims to drop, by default all of size 1. A named dim of another size stays.
-
-        Raises:
-            ValueError: A dim is out of range.
+        """Return a view without the dims ``d``, by default all of size 1. A named dim of another size stays.
 
         Example:
             >>> at.empty((1, 3, 1), "int8").squeeze().shape
@@ -299,15 +272,9 @@ class Tensor:
         return self._view(_reshaping.squeeze(self._layout, d))
 
     def narrow(self, d: int, start: int, n: int) -> "Tensor":
-        """Return a view of consecutive positions of one dim. Unlike a slice, the range is never clamped.
+        """Return a view of ``n`` consecutive positions of one dim, from ``start`` on.
 
-        Args:
-            d: The dim.
-            start: The first position. A negative one counts from the end.
-            n: The number of positions.
-
-        Raises:
-            ValueError: The dim is out of range, or the positions do not fit in it.
+        Unlike a slice, a range that does not fit is never clamped, and raises ``ValueError``.
 
         Example:
             >>> at.empty((4, 6), "int8").narrow(1, 2, 3).shape
@@ -316,15 +283,7 @@ class Tensor:
         return self._view(_indexing.narrow(self._layout, d, start, n))
 
     def select(self, d: int, i: int) -> "Tensor":
-        """Return a view of one position of a dim, without that dim.
-
-        Args:
-            d: The dim.
-            i: The position. A negative one counts from the end.
-
-        Raises:
-            ValueError: The dim is out of range.
-            IndexError: The position is out of range.
+        """Return a view of position ``i`` of a dim, without that dim. One out of range raises ``IndexError``.
 
         Example:
             >>> at.empty((4, 6), "int8").select(1, 0).shape
@@ -335,13 +294,8 @@ class Tensor:
     def diagonal(self, offset: int = 0, a: int = 0, b: int = 1) -> "Tensor":
         """Return a view in which two dims are replaced by their diagonal, as the last dim.
 
-        Args:
-            offset: How far above the main diagonal it lies, or below if negative.
-            a: The dim of the rows.
-            b: The dim of the columns.
-
-        Raises:
-            ValueError: A dim is out of range, or both are the same.
+        ``a`` is the dim of the rows and ``b`` that of the columns, and ``ValueError`` is raised if they are the same.
+        The diagonal lies ``offset`` above the main one, or below it if that is negative.
 
         Example:
             >>> at.as_tensor(np.arange(4).reshape(2, 2)).diagonal().numpy()
@@ -354,10 +308,7 @@ class Tensor:
     ) -> "Tensor":
         """Return any view that lies within the storage.
 
-        Args:
-            shape: The view's shape.
-            strides: The view's strides, in elements.
-            offset: Its first element, counted from the start of the storage. The default is this tensor's offset.
+        ``offset`` counts from the start of the storage, and is this tensor's by default.
 
         Raises:
             ValueError: The shape and strides are malformed, or the view reaches outside the storage.
@@ -371,8 +322,7 @@ class Tensor:
     def view_dtype(self, dtype: DTypeLike) -> "Tensor":
         """Return a view of the same bytes as another dtype.
 
-        Args:
-            dtype: The new dtype. If its elements have another size, the last dim grows or shrinks to match.
+        If its elements have another size, the last dim grows or shrinks to match.
 
         Raises:
             TypeError: ``dtype`` is not a dtype.
@@ -403,12 +353,8 @@ class Tensor:
     def split(self, size_or_sizes: int | Iterable[int], d: int = 0) -> list["Tensor"]:
         """Cut the tensor into views along one dim.
 
-        Args:
-            size_or_sizes: The size of every piece, of which the last may be short, or a list with the size of each.
-            d: The dim.
-
-        Raises:
-            ValueError: The dim is out of range, or the sizes cannot cover it exactly.
+        Give the size of every piece, of which the last may be short, or a list with the size of each. Sizes that cannot
+        cover the dim exactly raise ``ValueError``.
 
         Example:
             >>> [piece.shape for piece in at.empty(5, "int8").split(2)]
@@ -417,14 +363,9 @@ class Tensor:
         return list(map(self._view, _splitting.split(self._layout, size_or_sizes, d)))
 
     def chunk(self, n: int, d: int = 0) -> list["Tensor"]:
-        """Cut the tensor into at most ``n`` views of equal size, of which the last may be short.
+        """Cut the tensor along one dim into at most ``n`` views of equal size, of which the last may be short.
 
-        Args:
-            n: The number of pieces wanted. Each has ``ceil(size / n)`` positions, so there may be fewer.
-            d: The dim.
-
-        Raises:
-            ValueError: The dim is out of range, or ``n`` is not positive.
+        Each has ``ceil(size / n)`` positions, so there may be fewer. An ``n`` below 1 raises ``ValueError``.
 
         Example:
             >>> [piece.shape for piece in at.empty(5, "int8").chunk(2)]
@@ -435,12 +376,6 @@ class Tensor:
     def unstack(self, d: int = 0) -> list["Tensor"]:
         """Return a view for each position of a dim, without that dim.
 
-        Args:
-            d: The dim.
-
-        Raises:
-            ValueError: The dim is out of range.
-
         Example:
             >>> [row.shape for row in at.empty((2, 3), "int8").unstack()]
             [(3,), (3,)]
@@ -448,12 +383,7 @@ class Tensor:
         return list(map(self._view, _splitting.unstack(self._layout, d)))
 
     def apply_view(self, name: str, /, *args: object, **kwargs: object) -> Any:
-        """Take a view by its name.
-
-        Args:
-            name: A name given to ``register_view``, or that of a built-in view such as ``"transpose"``.
-            *args: The view's arguments.
-            **kwargs: The view's keyword arguments.
+        """Take a view by the name given to ``register_view``, or by that of a built-in one such as ``"transpose"``.
 
         Returns:
             A tensor, a list of tensors, or None if the result cannot be a view.
@@ -474,20 +404,13 @@ class Tensor:
             return None
         return self._checked_view(result) if isinstance(result, Layout) else list(map(self._checked_view, result))
 
-    # Rebinding. Views taken before, and transfers started before, keep the memory that they had.
+    # Rebinding
 
     def share_data(self, src: Array) -> None:
         """Use the memory of ``src``, on its place, and keep this tensor's shape and dtype.
 
-        Views taken before, and transfers started before, keep the memory that they had.
-
-        Args:
-            src: A tensor, an array or a Python buffer with the same ``nbytes``.
-
         Raises:
-            TypeError: ``src`` is none of those.
-            ValueError: The sizes differ, either side is not dense (it does not fill one block of memory), or ``src`` is
-                offloaded or reset.
+            ValueError: The two differ in ``nbytes``.
 
         Example:
             >>> t = at.empty(2, "int64")
@@ -501,15 +424,8 @@ class Tensor:
     def copy_data(self, src: Array) -> Transfer[None]:
         """Start to copy the bytes of ``src`` into this tensor, in the order in which they lie in memory.
 
-        Args:
-            src: A tensor, an array or a Python buffer with the same ``nbytes``, on any place.
-
-        Returns:
-            A transfer that is done when the bytes have arrived.
-
         Raises:
-            TypeError: ``src`` is none of those.
-            ValueError: The sizes differ, this tensor is read-only, or a side is offloaded, reset or not dense.
+            ValueError: The two differ in ``nbytes``, or this tensor is read-only, offloaded or reset.
 
         Example:
             >>> t = at.empty(2, "uint8")
@@ -519,17 +435,13 @@ class Tensor:
         theirs, ours = source._block(), self._block()
         if ours.readonly:
             raise ValueError("copy_data cannot write a read-only tensor")
-        return start_copy("copy_data", ours, theirs)
+        return start_copy("copy_data", ours, theirs, kind="copy_data")
 
     def set_data(self, buffer: Array) -> None:
         """Use the start of ``buffer`` as this tensor's memory, without a copy.
 
-        Args:
-            buffer: A tensor, an array on any place or a Python buffer, of at least ``nbytes``.
-
         Raises:
-            TypeError: ``buffer`` is none of those.
-            ValueError: The buffer is too small, offloaded or reset, or either side is not dense.
+            ValueError: The buffer has fewer than ``nbytes``.
 
         Example:
             >>> t = at.empty(2, "uint8")
@@ -564,9 +476,6 @@ class Tensor:
         The bytes keep their order in memory. A tensor that outgrows its memory moves to new memory, which its earlier
         views do not share.
 
-        Args:
-            shape: The new shape.
-
         Raises:
             ValueError: The rank differs, the tensor is a view or is not dense, or its ``dynamism`` forbids the shape.
 
@@ -590,7 +499,8 @@ class Tensor:
             sizing, offset = sizing._replace(room=room), 0
         if shape[:1] != self.shape[:1]:
             self._lod = None
-        self._layout, self._sizing = Layout(shape, strides_for(shape, order), offset), sizing._replace(dim_order=order)
+        self._layout = Layout(shape, strides_for(shape, order), offset)
+        self._sizing = sizing._replace(dim_order=order)
 
     def _equal_block(self, src: Array, action: str) -> "Tensor":
         """`src` as a tensor, if both it and this one are dense and have the same number of bytes."""
@@ -605,8 +515,10 @@ class Tensor:
         if start % self.itemsize:  # no offset in our elements can point there
             storage, start = storage._window(start, nbytes), 0
         sizing = (self._sizing or Sizing(0))._replace(room=nbytes // self.itemsize)
-        self._storage, self._layout = storage, self._layout._replace(offset=start // self.itemsize)
-        self._sizing, self._base = sizing, None
+        self._storage = storage
+        self._layout = self._layout._replace(offset=start // self.itemsize)
+        self._sizing = sizing
+        self._base = None
 
     def _block(self) -> Region:
         """The bytes of a dense tensor."""
@@ -689,13 +601,8 @@ class Tensor:
     def equals(self, other: Array) -> bool:
         """Return whether the shape, the dtype and the bits of every element are equal.
 
-        This blocks: it waits for devices, and reads offloaded data from its file.
-
-        Args:
-            other: A tensor or an array, on any place.
-
-        Raises:
-            TypeError: ``other`` is neither.
+        ``other`` is a tensor or an array on any place, and anything else raises ``TypeError``. This blocks: it waits
+        for devices, and reads offloaded data from its file.
 
         Example:
             >>> at.empty(2, "int8", "sim:0").equals(np.zeros(2, "int8"))
@@ -713,10 +620,9 @@ class Tensor:
         return (self.shape, self._dtype) == (theirs.shape, theirs.dtype) and same_bits(self._region_to_read(), theirs)
 
     def to_string(self, commas: bool = False) -> str:
-        """Describe the LoD, place, shape, layout, dtype and data. This blocks until the elements shown are there.
+        """Describe the LoD, place, shape, layout, dtype and data, with ``commas`` between the elements or without.
 
-        Args:
-            commas: Whether to put commas between the elements.
+        This blocks until the elements shown are there.
 
         Example:
             >>> text = at.empty(2, "int8").to_string(commas=True)
@@ -744,7 +650,7 @@ class Tensor:
 
     def __repr__(self) -> str:
         state = self._storage._state
-        note = "" if state == "present" else ", offloaded" if state == "offloaded" else ", uninitialized"
+        note = {"present": "", "offloaded": ", offloaded"}.get(state, ", uninitialized")
         return f"<Tensor {self._dtype.name}{list(self.shape)} on {self.place}{note}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -820,8 +726,7 @@ class Tensor:
         self._lent = {**getattr(self, "_lent", {}), id(region.owner): region.owner}
         return array_interfaces.interface_of(region)
 
-    # The members below are for the package's other layers, which turn tensors into regions and back. They have
-    # underscores because every public name of this class must be kept for ever.
+    # The members below are for the package's other layers, which turn tensors into regions and back.
 
     @staticmethod
     def _from_region(region: Region, lod: Lod | None = None) -> "Tensor":
@@ -846,8 +751,10 @@ class Tensor:
         return self._region_in(self._storage._bytes_to_read())
 
     def _region_in(self, memory: Region) -> Region:
-        (shape, strides, offset), dtype = self._layout, self._dtype
-        address, byte_strides = memory.address + offset * dtype.itemsize, [each * dtype.itemsize for each in strides]
+        shape, strides, offset = self._layout
+        dtype = self._dtype
+        address = memory.address + offset * dtype.itemsize
+        byte_strides = [each * dtype.itemsize for each in strides]
         region = Region(memory.place, address, shape, tuple(byte_strides), dtype, memory.owner, 0, memory.readonly)
         return derived(memory, region)
 

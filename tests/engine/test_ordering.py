@@ -46,7 +46,7 @@ class Held:
     """A job that runs until it is let go."""
 
     def __init__(self, **claims):
-        self.job, self.go = Job("a held job"), Future()
+        self.job, self.go = Job("a held job", kind="test"), Future()
         self.transfer = launch(self.job, lambda _: self.job.until(self.go), **claims)
 
     @property

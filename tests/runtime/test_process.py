@@ -17,7 +17,7 @@ at.register_backend(at.SimBackend(bandwidth=1e8))
 """
 
 
-def test_case_13_a_program_that_ends_finishes_its_saves(tmp_path):
+def test_a_program_that_ends_finishes_its_saves(tmp_path):
     done = run_python(SLOW_SOURCE + "at.save(x, sys.argv[1]); at.tensor_copy(x, 'cpu')", tmp_path / "x")
     assert (done.returncode, done.stderr) == (0, "")
     assert np.array_equal(at.load(tmp_path / "x").result(), np.arange(5_000_000))
@@ -39,7 +39,7 @@ def test_a_failure_that_is_held_to_the_end_is_logged(tmp_path):
     assert "FileNotFoundError" in done.stderr
 
 
-def test_case_14_fork_during_a_save(tmp_path):
+def test_fork_during_a_save(tmp_path):
     code = """
 parent = at.save(x, sys.argv[1])
 while not at.statistics().staging_in_use: pass

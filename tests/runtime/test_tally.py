@@ -39,3 +39,12 @@ def test_transfers_are_counted_by_kind_and_logged(tmp_path, caplog, sim, monkeyp
         "tensor_copy was cancelled after 0 bytes",
         "tensor_copy ended after 32 bytes",
     ]
+
+
+def test_an_offload_with_nothing_to_do_counts_as_an_offload(tmp_path):
+    tensor = at.as_tensor(np.ones(4))
+    before = Counter(at.statistics().transfers)
+    for _ in range(2):
+        tensor.offload(tmp_path / "x").result()
+    counted = Counter(at.statistics().transfers) - before
+    assert counted == {"offload": 2}

@@ -47,7 +47,7 @@ class TestOnEveryLoop:
             gate.set()
         assert [*seen, await transfer, transfer.result()] == [7] * 7
 
-    async def test_case_24_result_inside_a_running_loop(self):
+    async def test_result_inside_a_running_loop(self):
         x = pattern((600, 600))
         assert_same(at.tensor_copy(x, "sim:0").result(60), x)
 

@@ -144,7 +144,7 @@ class Log:
             kept = before["count"] if before and len(parts) % 4 != 1 else 0
             return {f"part{n}": KEPT if n < kept else part for n, part in enumerate(parts)} | {"count": len(parts)}
 
-        (job := Job("the log's snapshot")).start(work)
+        (job := Job("the log's snapshot", kind="test")).start(work)
         return at.Transfer(job)
 
 

@@ -21,8 +21,8 @@ _WIDEST = max(_WORDS)
 
 
 class TorchBackend(Backend):
-    _frameworks = ("torch",)
-    _survives_fork = False
+    frameworks = ("torch",)
+    survives_fork = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -77,7 +77,7 @@ class TorchBackend(Backend):
     def _check_stream(self, stream: Stream) -> None:
         self._own(self._device_to_pin_with(), stream)
 
-    def _share_arrays(self, device: int, tree: Tree, stream: Stream, users: Sequence[Stream]) -> None:
+    def share_arrays(self, device: int, tree: Tree, stream: Stream, users: Sequence[Stream]) -> None:
         with suppress(LimitError):  # a function may return anything, even what contains itself
             for tensor in flatten(tree, lambda node: isinstance(node, torch.Tensor), keep_types=True).leaves:
                 if tensor.device == torch.device(self.name, device):
@@ -96,7 +96,7 @@ class TorchBackend(Backend):
     def _record(self, stream: Any) -> EventHandle:
         return stream.record_event()
 
-    def _is_idle(self, device: int, stream: Stream) -> bool:
+    def is_idle(self, device: int, stream: Stream) -> bool:
         with self.use_stream(device, stream), self._beside_captures():
             if getattr(self._module, "is_current_stream_capturing", bool)():
                 return True
@@ -104,7 +104,7 @@ class TorchBackend(Backend):
                 return bool(self._own(device, stream).query())
         return False
 
-    def _has_passed(self, device: int, event: EventHandle) -> bool:
+    def has_passed(self, device: int, event: EventHandle) -> bool:
         with self._on_device(device), self._beside_captures():
             return bool(event.query())
 
@@ -206,13 +206,13 @@ class TorchBackend(Backend):
         storage, offset = self._storage_at(device, start, nbytes)
         return torch.empty(0, dtype=_WORDS[word], device=storage.device).set_(storage, offset // word, shape, steps)
 
-    def _torch_stream(self, device: int) -> Stream:
+    def torch_stream(self, device: int) -> Stream:
         return self.current_streams(device)[0]
 
-    def _use_torch_stream(self, device: int, stream: Stream) -> AbstractContextManager[object]:
+    def use_torch_stream(self, device: int, stream: Stream) -> AbstractContextManager[object]:
         return self.use_stream(device, stream)
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"PyTorch {torch.__version__}"
 
 

@@ -87,7 +87,7 @@ class AcceleratorBackend(TorchBackend):
     def _device_to_pin_with(self) -> int:
         return int(torch.accelerator.current_device_index()) if self._device_in_use is None else self._device_in_use
 
-    def _started_devices(self) -> Sequence[int]:
+    def started_devices(self) -> Sequence[int]:
         return [self._device_to_pin_with()]
 
     def _lend_pinned_memory(self, nbytes: int) -> tuple[int, object]:

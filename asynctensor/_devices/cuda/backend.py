@@ -68,8 +68,8 @@ class _Event:
 
 class CudaBackend(Backend):
     name = "cuda"
-    _frameworks = ("cupy", "torch", "jax")
-    _survives_fork = False
+    frameworks = ("cupy", "torch", "jax")
+    survives_fork = False
     _dlpack_type = CUDA_DEVICE
 
     def __init__(self) -> None:
@@ -105,22 +105,22 @@ class CudaBackend(Backend):
     def _on_any_device(self) -> on_device:
         return on_device(started_device())
 
-    def _started_devices(self) -> Sequence[int]:
+    def started_devices(self) -> Sequence[int]:
         return started_devices()
 
-    def _is_idle(self, device: int, stream: Stream) -> bool:
+    def is_idle(self, device: int, stream: Stream) -> bool:
         handle = stream_handle(stream)
         with on_device(device), relaxed_capture_mode():
             return bool(self._runtime.streamIsCapturing(handle)) or not self._runtime.streamQuery(handle)
 
-    def _has_passed(self, device: int, event: EventHandle) -> bool:
+    def has_passed(self, device: int, event: EventHandle) -> bool:
         with on_device(device), relaxed_capture_mode():
             return not self._runtime.eventQuery(event.ptr)
 
     def _beside_captures(self) -> relaxed_capture_mode:
         return relaxed_capture_mode()
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         return f"CuPy {self._cupy.__version__}"
 
     def _device_of_pointer(self, address: int) -> int | None:
@@ -155,10 +155,10 @@ class CudaBackend(Backend):
     def _stream_number(self, stream: Stream) -> int:
         return stream_handle(stream) or LEGACY
 
-    def _torch_stream(self, device: int) -> Stream:
+    def torch_stream(self, device: int) -> Stream:
         return portable(sys.modules["torch"].cuda.current_stream(device))
 
-    def _use_torch_stream(self, device: int, stream: Stream) -> AbstractContextManager[object]:
+    def use_torch_stream(self, device: int, stream: Stream) -> AbstractContextManager[object]:
         return on_torch_stream(device, stream)
 
     def current_streams(self, device: int) -> Sequence[Any]:
@@ -176,7 +176,7 @@ class CudaBackend(Backend):
                 stack.enter_context(on_torch_stream(device, stream))
             yield
 
-    def _share_arrays(self, device: int, tree: Tree, stream: Stream, users: Sequence[Stream]) -> None:
+    def share_arrays(self, device: int, tree: Tree, stream: Stream, users: Sequence[Stream]) -> None:
         kinds = (self._cupy.ndarray, getattr(sys.modules.get("torch"), "Tensor", ()))
         arrays = []
         with suppress(LimitError):  # a function may return anything, even what contains itself

@@ -77,9 +77,9 @@ class TorchCudaBackend(TorchBackend):
         return stream.record_event(torch.cuda.Event(blocking=True))
 
     def _device_to_pin_with(self) -> int:
-        return next(iter(self._started_devices()), int(torch.cuda.current_device()))
+        return next(iter(self.started_devices()), int(torch.cuda.current_device()))
 
-    def _started_devices(self) -> Sequence[int]:
+    def started_devices(self) -> Sequence[int]:
         return list(filter(torch._C._cuda_hasPrimaryContext, range(self.device_count())))
 
     def _beside_captures(self) -> AbstractContextManager[object]:
@@ -106,10 +106,10 @@ class TorchCudaBackend(TorchBackend):
     def _stream_number(self, stream: Stream) -> int:
         return stream_handle(stream) or (0 if self._is_rocm else LEGACY)
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         if self._is_rocm:
-            return f"{super()._describe()} on ROCm"
+            return f"{super().describe()} on ROCm"
         return (
-            f"{super()._describe()}. CuPy would add one launch for many small tensors, casts on the GPU, direct "
+            f"{super().describe()}. CuPy would add one launch for many small tensors, casts on the GPU, direct "
             "copies between GPUs, and CuPy and JAX results"
         )

@@ -45,8 +45,9 @@ class Rows(NamedTuple):
     @property
     def shape(self) -> Shape:
         shape = self.region.shape
-        dim = self.dim
-        return shape if self.numbers is None else (*shape[:dim], len(self.numbers), *shape[dim + 1 :])
+        if self.numbers is None:
+            return shape
+        return (*shape[: self.dim], len(self.numbers), *shape[self.dim + 1 :])
 
     @property
     def nbytes(self) -> int:
@@ -131,7 +132,8 @@ def footprint_of(sides: Sequence[Rows]) -> Footprint:
         if not (side.nbytes and side.region.address):
             continue
         (runs,) = runs_of(side)
-        if side.numbers is None or (count := math.prod(runs.shape)) > left:
+        count = math.prod(runs.shape)
+        if side.numbers is None or count > left:
             regions += Regions.of([side.region])
             continue
         left -= count
@@ -150,8 +152,9 @@ async def move_rows(
     pairs = [pair for pair in pairs if pair[1].nbytes]
     if not may_overlap and all(dst.region.flags == src.region.flags for dst, src in pairs):
         return await _move_all(pipeline, pairs)
+    # Otherwise all rows are gathered on the host first, and converted there if the flags of two sides differ.
     job = pipeline.job
-    nbytes = pipeline.job.total_bytes
+    nbytes = job.total_bytes
     aside = [(_spare_for(src), src) for _, src in pairs]
     job.total_bytes += nbytes
     await _move_all(pipeline, aside)
@@ -184,10 +187,12 @@ def _spare_for(side: Rows) -> Rows:
 
 
 async def _move_all(pipeline: Pipeline, pairs: Sequence[tuple[Rows, Rows]]) -> None:
+    """Copy long runs as regions of their own, and gather and scatter the short ones in chunks."""
     dsts = Regions()
     srcs = Regions()
     short = []
-    for dst, src in (runs_of(*pair) for pair in pairs):
+    for pair in pairs:
+        dst, src = runs_of(*pair)
         on_host = dst.rows.region.place.is_host and src.rows.region.place.is_host
         nbytes = math.gcd(src.nbytes, *dst.strides, *src.strides)
         takes_one_call = nbytes == src.nbytes and (dst.rows.numbers is None or src.rows.numbers is None)
@@ -201,7 +206,9 @@ async def _move_all(pipeline: Pipeline, pairs: Sequence[tuple[Rows, Rows]]) -> N
         await copy_regions(pipeline, dsts, srcs)
     if short:
         # A job of its own counts each step of a chunk, so that the caller's counts each row once.
-        steps = Pipeline(Job[None](pipeline.job.label, total_bytes=pipeline.job.total_bytes), pipeline.events)
+        steps = Pipeline(
+            Job[None](pipeline.job.label, kind=pipeline.job.kind, total_bytes=pipeline.job.total_bytes), pipeline.events
+        )
         pipeline.halt.add_callback(steps.job.cancel)
         await pipeline.run(_chunks(pipeline, steps, short))
 
@@ -258,6 +265,8 @@ async def _chunk(pipeline: Pipeline, steps: Pipeline, dst_runs: _Runs, src_runs:
 
 def _packed(table: Region, rows: RowNumbers) -> Region | None:
     """The rows themselves, if they follow each other."""
-    first, last = int(rows[0]), int(rows[-1])
-    is_packed = last - first == len(rows) - 1 and bool((np.diff(rows) == 1).all())
-    return part_of(table, first, last + 1) if is_packed else None
+    first = int(rows[0])
+    last = int(rows[-1])
+    if last - first != len(rows) - 1 or not (np.diff(rows) == 1).all():
+        return None
+    return part_of(table, first, last + 1)

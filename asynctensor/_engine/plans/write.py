@@ -31,7 +31,7 @@ ELSEWHERE = Place("elsewhere", 0)  # the place of a region that must be fetched;
 _HEADER = DType("header", 1, "V")
 
 
-def header_region(data: bytes) -> Region:
+def header_region(data: bytes | bytearray) -> Region:
     """Bytes to write among the tensors that do not count as progress."""
     return Region(CPU, address_of_buffer(data), (len(data),), None, _HEADER, data)
 
@@ -61,7 +61,9 @@ class _Stored:
         converted = regions.converted_rows(dtypes)
         self._converted = sorted(converted)
         self._plain = RunIndex(Runs.of(regions, offsets[:-1], converted))
-        self._headers = [row for row, dtype in enumerate(dtypes) if dtype is _HEADER] if _HEADER in dtypes else []
+        self._headers: list[int] = []
+        if _HEADER in dtypes:
+            self._headers = [row for row, dtype in enumerate(dtypes) if dtype is _HEADER]
 
     def segments(self, low: int, high: int, among: list[int] | range) -> list[_Segment]:
         offsets = self.offsets

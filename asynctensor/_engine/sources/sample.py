@@ -69,7 +69,9 @@ def points_of(regions: Regions, rows: Sequence[int], *, on_host: bool) -> Points
 def _strided(regions: Regions, rows: Sequence[int]) -> list[int]:
     """Positions in `rows`."""
     strided = {row for row, region in regions.irregular.items() if region.strides is not None and region.nbytes}
-    return [position for position, row in enumerate(rows) if row in strided] if strided else []
+    if not strided:
+        return []
+    return [position for position, row in enumerate(rows) if row in strided]
 
 
 def across_runs(rows: Numbers, runs: Numbers, run_bytes: int) -> tuple[Numbers, SamplePoints]:

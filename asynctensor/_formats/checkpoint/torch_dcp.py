@@ -90,9 +90,11 @@ class _Parser(Unpickler):
 
     def _paths(self, planner_data: object) -> dict[object, list[object]]:
         """Where the default planner found each item. Other planners may store anything."""
+        if not isinstance(planner_data, dict):
+            return {}
         return {
             name: [key.plain(self) if type(key) is Run else key for key in path]
-            for name, path in (planner_data.items() if isinstance(planner_data, dict) else ())
+            for name, path in planner_data.items()
             if type(path) is tuple and len(path) < MAX_DEPTH
         }
 

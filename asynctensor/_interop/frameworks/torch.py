@@ -107,7 +107,7 @@ class TorchArrays(Framework):
     def current_streams(self, place: Place) -> Sequence[Stream] | None:
         import torch  # noqa: F401
 
-        return [backend_of(place)._torch_stream(place.index)] if self.name in frameworks_on(place) else None
+        return [backend_of(place).torch_stream(place.index)] if self.name in frameworks_on(place) else None
 
     def version_all(self, arrays: list[Array]) -> list[int | None]:
         try:
@@ -183,7 +183,7 @@ class TorchArrays(Framework):
                 stack.enter_context(torch.inference_mode(False))
             if not place.is_host:
                 stack.enter_context(device_errors(place, "allocate a tensor"))
-                stack.enter_context(backend_of(place)._use_torch_stream(place.index, stream))
+                stack.enter_context(backend_of(place).use_torch_stream(place.index, stream))
             pins_itself = place is PINNED and _pins_itself(torch, sum(sizes_of(shapes, dtypes)), stack)
             if orders or place is PINNED:
                 return Regions.of(

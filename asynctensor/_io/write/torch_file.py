@@ -49,7 +49,8 @@ def contents(payload: Payload, *, checksum: bool) -> FileContents:
     sizes = [*map(len, records.values()), *pick(entries.sizes, rows)]
     layout = ZipLayout(names, sizes)
 
-    table = Regions.of(map(header_region, [*layout.frames, *records.values()]))
+    headers: list[bytes | bytearray] = [*layout.frames, *records.values()]
+    table = Regions.of(map(header_region, headers))
     dtypes = [*table.dtypes, *pick(entries.dtypes, rows)]
     table += regions.take(rows)
     frames = len(layout.frames)

@@ -127,7 +127,14 @@ class RemoteObject:
             raise OSError(errno.ENOTSUP, advice, self.name)
         return translated(action, self.name, self.client.secrets())
 
-    def patiently(self, read: Callable[[], T], closed: threading.Event | None = None, *, first: bool = False) -> T:
+    def patiently(
+        self,
+        read: Callable[[], T],
+        closed: threading.Event | None = None,
+        *,
+        first: bool = False,
+        short_reply: tuple[int, ...] = (),
+    ) -> T:
         """All that only reads goes through here. Once `closed` is set, it raises Halted rather than try again."""
         client, closed = self.client, closed or self._never
 
@@ -141,9 +148,10 @@ class RemoteObject:
             return probe(client.url, client.options["client_options"]).pause if client.is_web else 0.0
 
         self.guarded(lambda: None)  # in a fork, the server's locks may be held for ever
-        if client.retries is not None:
-            return attempt()
-        return client.server.patiently(attempt, asked_pause, closed, first=first)
+        through_outage = client.retries is None  # or else obstore has retried as the caller asked
+        return client.server.patiently(
+            attempt, asked_pause, closed, first=first, through_outage=through_outage, short_reply=short_reply
+        )
 
     def redirected(self) -> "RemoteObject":
         """The same file at the end of its redirects."""

@@ -41,22 +41,19 @@ _FAULTS = (
     (r"kind: (Connect|Request|Interrupted)\b", errno.ECONNRESET, "The connection failed, or ended before a reply"),
 )
 _PASSING = (errno.ECONNREFUSED, errno.ECONNRESET, errno.ETIMEDOUT, errno.EHOSTUNREACH)
-_OUR_STATUS = re.compile(r"The server answered (\d{3})")
 
 
 def status_of(error: OSError) -> int | None:
-    found = _OUR_STATUS.match(error.strerror or "")
-    return None if found is None else int(found[1])
+    """The HTTP status that the server answered with, or None if the failure was not an answer."""
+    return getattr(error, "status", None)
 
 
 def is_passing(error: OSError) -> bool:
     """Whether an outage or a rate limit would cause it."""
     status = status_of(error)
-    return (
-        error.errno in _PASSING
-        if status is None
-        else status in (408, 429) or (status >= 500 and status not in (501, 507))
-    )
+    if status is None:
+        return error.errno in _PASSING
+    return status in (408, 429) or (status >= 500 and status not in (501, 507))
 
 
 def translated(action: Callable[[], T], name: str, secrets: Iterable[str]) -> T:
@@ -80,7 +77,10 @@ def _replacement(error: Exception, name: str, secrets: Iterable[str]) -> Excepti
     if status := _STATUS.search(text):
         detail = f" ({code[1]})" if (code := _SERVICE_CODE.search(text)) else ""
         message = f"The server answered {status[1]}{status[2].rstrip()}{detail}"
-        return OSError(_ERRNO_OF_STATUS.get(int(status[1]), errno.EIO), message, name)
+        refusal = OSError(_ERRNO_OF_STATUS.get(int(status[1]), errno.EIO), message, name)
+        # A class of our own would lose the one that OSError picks by the errno, such as FileNotFoundError.
+        refusal.status = int(status[1])  # type: ignore[attr-defined]
+        return refusal
     for pattern, number, message in _FAULTS:
         if re.search(pattern, text):
             return OSError(number, message, name)

@@ -1,16 +1,14 @@
 """Read one version of an object: by ranges side by side, or from its start where the server has no ranges."""
 
 import errno
-import random
 import tempfile
 import threading
-import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,36 +22,21 @@ from asynctensor._stores.remote.client import RemoteObject
 if TYPE_CHECKING:
     from obstore import GetResult
 
-T = TypeVar("T")
-
 _HEAD_BYTES = 64 * KIB  # the first request also brings most headers
 _SMALLEST_REDIRECTED = MIB  # a smaller file takes no more requests than finding its target would
-_ATTEMPTS = 5
-_FIRST_PAUSE_SECONDS = 0.05
 _GONE = (errno.ESTALE, errno.ENOENT, errno.ERANGE)  # replaced, removed or shrunk
 
 
 def open_object(remote: RemoteObject) -> Source:
+    def read_head() -> Source:
+        return _RangedSource(remote, remote.get(range=(0, _HEAD_BYTES)))
+
     try:
-        return _retrying(
-            lambda: remote.patiently(lambda: _RangedSource(remote, remote.get(range=(0, _HEAD_BYTES))), first=True)
-        )
+        return remote.patiently(read_head, first=True, short_reply=(errno.EPROTO,))
     except OSError as error:
         if error.errno not in (errno.ESPIPE, errno.ERANGE):  # an empty object has no range to give
             raise
     return _SpooledSource(remote, remote.patiently(remote.get))
-
-
-def _retrying(action: Callable[[], T], faults: tuple[int, ...] = (errno.EPROTO,)) -> T:
-    """Repeat a request whose reply was short."""
-    for attempt in range(_ATTEMPTS - 1):
-        try:
-            return action()
-        except OSError as error:
-            if error.errno not in faults:
-                raise
-        time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.5, 1.5))
-    return action()
 
 
 def _version_of(reply: "GetResult") -> tuple[int, object]:
@@ -88,7 +71,7 @@ class _RemoteSource(Source):
             return memoryview(b"")
         # obstore resumes a cut reply by asking for a range, which the server may not serve.
         fetch = partial(self._fetch, offset, offset + nbytes)
-        return _retrying(lambda: self._remote.patiently(fetch, self._closed), (errno.EPROTO, errno.ESPIPE))
+        return self._remote.patiently(fetch, self._closed, short_reply=(errno.EPROTO, errno.ESPIPE))
 
     def close(self) -> None:
         self._closed.set()
@@ -169,7 +152,8 @@ class _RangedSource(_RemoteSource):
                 return self._body(reply, start, end)
         with self._asking:
             if self._target is target:
-                self._target, self._target_has_served = None if self._target_has_served else self._remote, False
+                self._target = None if self._target_has_served else self._remote
+                self._target_has_served = False
         return None
 
     def _body(self, reply: "GetResult", start: int, end: int) -> memoryview:
