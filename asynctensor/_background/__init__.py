@@ -11,7 +11,7 @@ from asynctensor._background.host_memory import HostMemory
 from asynctensor._background.reserved import MODES, Mode, SnapshotMemory
 from asynctensor._background.snapshot import Copies, Snapshot
 from asynctensor._background.spare_memory import spare_on_host
-from asynctensor._background.staged import StagedFolder, needs_recovery, recover, remove_old_folders
+from asynctensor._background.staged import StagedFile, StagedFolder, needs_recovery, recover, remove_old_folders
 from asynctensor._background.steps.checkpointer import BaseCheckpointer, checked_step
 from asynctensor._background.steps.directory import StepDirectory
 from asynctensor._background.steps.distributed import DistributedSave
@@ -45,6 +45,7 @@ __all__ = [  # noqa: RUF022
     "Snapshot",
     "SnapshotMemory",
     # Files and folders in another library's layout.
+    "StagedFile",
     "StagedFolder",
     "check_savable",
     "needs_recovery",

@@ -26,7 +26,9 @@ def check_savable(tree: Tree, format: str, metadata: Mapping[str, str] | None = 
     check_fits(format, CapturedPayload(tree, advice=None), checked_metadata(metadata))
 
 
-def save_file(tree: Tree, dest: Destination, format: str, metadata: Mapping[str, str] | None = None) -> None:
+def save_file(
+    tree: Tree, dest: Destination, format: str | None = None, metadata: Mapping[str, str] | None = None
+) -> None:
     """Do what `save` does, for a tree that nobody changes, and without waiting for other jobs on `dest`. It blocks."""
     target = SaveTarget(dest, metadata, format)
     payload = CapturedPayload(tree, advice=None)

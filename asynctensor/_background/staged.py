@@ -88,6 +88,20 @@ class StagedFolder:
         ]
 
 
+class StagedFile(StagedFolder):
+    """The same for a checkpoint that is one file. The block gives the path to write, and one rename commits it."""
+
+    def __enter__(self) -> Path:
+        self.begin()
+        self.hidden_root.mkdir()
+        return self.staged
+
+    def _rename(self) -> None:
+        syscalls.sync_folder(str(self.staged))  # which serves for a file too
+        self.staged.replace(self.final)
+        syscalls.sync_folder(str(self.final.parent))
+
+
 def needs_recovery(root: Path) -> bool:
     return (root / _REPLACED).exists()
 
@@ -106,7 +120,8 @@ def remove_old_folders(
 ) -> None:
     """Of `folders`, oldest first, remove those that are older than the `keep` newest whole ones.
 
-    The newest and the `spared` always stay, and count. A link stays too. A fault is only logged, as the save is made.
+    The last, which must be the one just saved, and the `spared` always stay, and count. A link stays too. Files may
+    stand in for folders. A fault is only logged, as the save is made.
     """
     if len(folders) <= keep:
         return

@@ -81,7 +81,20 @@ class VersionWriter:
             self.discard(version)
             return False
         self._newest = version.number
+        self._confirm(version)
         return True
+
+    def _confirm(self, version: Manifest) -> None:
+        """Raise BlockingIOError if another writer took over during the commit, and may have removed the files.
+
+        The manifest stays, since a subscriber may have seen its number.
+        """
+        try:
+            self.lock.check()
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            logger.warning("version %d is published, but its lock could not be checked: %s", version.number, error)
 
     def discard(self, version: Manifest) -> None:
         try:

@@ -133,5 +133,5 @@ class _LockedFile:
         try:
             with open(self._lock.path, "rb", buffering=0) as stream:
                 return stream.read(_ID_BYTES)
-        except FileNotFoundError:
-            return b""
+        except FileNotFoundError:  # another writer may have put its id there, and removed the file when it closed
+            return self._lock.read(_ID_BYTES)

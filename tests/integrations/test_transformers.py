@@ -200,7 +200,7 @@ def test_the_empty_folder_of_a_save_on_sigterm_goes_first(tmp_path):
     (tmp_path / "checkpoint-3/checkpoint-is-incomplete.txt").touch()
     saves = Saves()
     with saves.training():
-        saves.begin(saves.folder(str(tmp_path), "checkpoint-3"))
+        saves.begin(saves.folder(str(tmp_path), "checkpoint-3"), 3)
     assert names(tmp_path) == []
 
 
@@ -268,3 +268,15 @@ def test_ties_once_stores_the_names_that_save_pretrained_does(stock, tmp_path):
     at.save(make_model().state_dict(), tmp_path / "model.safetensors", ties="once").result()
     ours, theirs = (safetensors.torch.load_file(x / "model.safetensors") for x in (tmp_path, stock / "checkpoint-2"))
     assert ours.keys() == theirs.keys()
+
+
+def test_a_job_that_was_held_up_before_its_first_save_does_not_remove_its_twins_checkpoint(tmp_path):
+    class HeldUp(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            trained(Trainer, tmp_path, max_steps=4, save_total_limit=1)
+
+    with pytest.raises(BlockingIOError, match="saved step 4 since this run began"):
+        trained(Trainer, tmp_path, callbacks=[HeldUp()], max_steps=2, save_total_limit=1)
+    assert names(tmp_path) == ["checkpoint-4"]
+    trained(Trainer, tmp_path, max_steps=2, save_total_limit=1)  # it may go back, now that it knows
+    assert names(tmp_path) == ["checkpoint-2"]

@@ -362,7 +362,7 @@ class OwnsItsRoot(Contract):
         gc.collect()
         self.saved(store, 4)
 
-    @pytest.mark.parametrize("moment", ["between saves", "during a save"])
+    @pytest.mark.parametrize("moment", ["between saves", "during a save", "and has closed since"])
     def test_a_job_that_could_not_refuse_its_twin_is_fenced_for_good(self, store, monkeypatch, moment):
         """In a folder the filesystem has no locks. In a bucket the job is silent, as a suspended one is."""
         monkeypatch.setattr(lease.Lease, "_keep", lambda _: None)
@@ -373,7 +373,7 @@ class OwnsItsRoot(Contract):
             if moment == "during a save":
                 reached, gate, first = threading.Event(), threading.Event(), [True]
                 with store.before_each_file(lambda: first and first.pop() and (reached.set(), gate.wait(60))):
-                    old.start(2, state_of(2))
+                    old.start(9, state_of(9))
                     assert reached.wait(60)
                     try:
                         twin.save(5, state_of(5))
@@ -383,6 +383,8 @@ class OwnsItsRoot(Contract):
                         old.wait()
             else:
                 twin.save(5, state_of(5))
+            if moment == "and has closed since":  # which may remove the lock's file
+                twin.__exit__(None, None, None)
             for version in (3, 600):
                 assert self.is_refused(old, version)
                 assert self.latest(store) == 5
@@ -418,14 +420,19 @@ class OwnsItsRoot(Contract):
             assert (self.latest(root.directly()), len(root.data_files())) == (3, clean), position
         assert position > 2
 
+    def test_retention_never_removes_the_save_just_made(self, store):
+        self.saved(store, 5, 4)  # the run has gone back
+        assert self.latest(store) == 4
+
     def test_retention_counts_only_saves_that_are_whole_now(self, store):
         with self.job(store, keep=2) as job:
             job.save(1, state_of(1))
             first = store.data_files()
             job.save(2, state_of(2))
             store.remove([name for name in store.data_files() if name not in first][-1])
+            listed = job.kept()  # without the second, if that was its only file
             job.save(3, state_of(3))
-            assert job.kept() == [1, 2, 3]
+            assert job.kept() == [1, *listed[1:], 3]
             job.save(4, state_of(4))
             assert job.kept() == [3, 4]
 

@@ -64,6 +64,10 @@ class FileLock:
         except FileNotFoundError:
             return False
 
+    def read(self, nbytes: int) -> bytes:
+        """Read the start of the locked file, even if it has lost its name."""
+        return os.pread(self._descriptor, nbytes, 0)
+
     def release(self) -> None:
         """Let go of the lock. This takes no lock of Python's and does not raise, so a finalizer may call it."""
         if FileLock._held.get(self.path) is not self:

@@ -1,6 +1,7 @@
 """What a Trainer keeps for its checkpoints: the writer and the lock of its output folder, and the snapshot memory."""
 
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from asynctensor.integrations.transformers._large_files import LargeFile, LargeF
 _LOCK_NAME = ".trainer.lock"
 _NEEDED_TO_RESUME = ("model*", "adapter_model*", "pytorch_model*", OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME)
 _JIT_MARKER = "checkpoint-is-incomplete.txt"
+_CHECKPOINT = re.compile(rf"{trainer_utils.PREFIX_CHECKPOINT_DIR}-([0-9]+)")
 
 
 class _Output(WriterBlock):
@@ -46,6 +48,7 @@ class Saves:
         self._output: _Output | None = None
         self._closing: ExitStack | None = None
         self._warned: set[str] = set()
+        self._steps_at_start: dict[Path, set[int]] = {}  # by output folder, until its lock is taken
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -58,6 +61,12 @@ class Saves:
                 yield
         finally:
             self._closing = self._output = self._files = None
+            self._steps_at_start = {}
+
+    def note_start(self, run_dir: str) -> None:
+        """Note which checkpoints the run could have resumed from."""
+        root = Path(os.path.realpath(run_dir))
+        self._steps_at_start[root] = _steps_in(root)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
@@ -91,11 +100,25 @@ class Saves:
             self._output = self._closing.enter_context(_Output(root))
         return StagedFolder(root / name, self._output.lock, transient=[_JIT_MARKER])
 
-    def begin(self, folder: StagedFolder) -> None:
+    def begin(self, folder: StagedFolder, step: int) -> None:
         folder.begin()
+        self._check_not_outdated(folder.final.parent, step)
         # The save on SIGTERM makes the folder ahead of us, and after a kill a Trainer would try to resume from it.
         if folder.final.is_dir() and os.listdir(folder.final) == [_JIT_MARKER]:
             shutil.rmtree(folder.final)
+
+    def _check_not_outdated(self, root: Path, step: int) -> None:
+        """Refuse a job that was held up before its first save, whose rotation would remove its twin's checkpoints."""
+        if root not in self._steps_at_start:
+            return
+        newest = max(_steps_in(root) - self._steps_at_start[root], default=step)
+        if newest > step:
+            assert self._output is not None
+            raise self._output.lock.refusal(
+                f"Another writer has saved step {newest} since this run began, and this one is at step {step}; "
+                "resume from that checkpoint"
+            )
+        del self._steps_at_start[root]
 
     def commit(self, folder: StagedFolder, files: list[LargeFile], limit: int | None, best: str | None) -> None:
         """Start to write the files and commit. Not sooner, or that would slow the snapshots that training waits for."""
@@ -115,6 +138,11 @@ def recover_if_idle(run_dir: Path) -> None:
             lock.take()
             recover(run_dir)
         lock.release()
+
+
+def _steps_in(run_dir: Path) -> set[int]:
+    matches = [_CHECKPOINT.fullmatch(path.name) for path in run_dir.glob("*")]
+    return {int(found[1]) for found in matches if found}
 
 
 def _lock_of(run_dir: Path) -> RootLock:

@@ -47,6 +47,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         """Train as ``transformers.Trainer.train`` does, and return once the last checkpoint is on the disk."""
         if self.args.should_save:
             recover_if_idle(Path(self.args.output_dir))
+            self._background_saves.note_start(self.args.output_dir)
         with self._background_saves.training():
             return super().train(*args, **kwargs)
 
@@ -101,7 +102,7 @@ class Trainer(CheckpointMixin, transformers.Trainer):  # type: ignore[misc]
 def _save_in_background(trainer: Any, saves: Saves, run_dir: str, stock_save: Callable[[], object]) -> None:
     folder = saves.folder(run_dir, _name(trainer.state.global_step))
     if trainer.args.should_save:
-        saves.begin(folder)
+        saves.begin(folder, trainer.state.global_step)
     _barrier(trainer)
     best = trainer.state.best_model_checkpoint
     saves.hidden_run_dir = str(folder.hidden_root)
