@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._stores import lease
 from tests.stores.servers import Reply
 
 LOST = (FileExistsError, BlockingIOError, FileNotFoundError)  # the last if the rival has removed its files
@@ -79,7 +80,8 @@ def before_request(position, action):
 @pytest.mark.parametrize(
     ("kind", "ours"), [(Shards, "first"), *((kind, ours) for kind in (Shards, Steps, Distributed) for ours in "wr")]
 )
-def test_a_rival_saves_before_each_request(s3, proxy, folder, kind, ours):
+def test_a_rival_saves_before_each_request(s3, proxy, folder, kind, ours, monkeypatch):
+    monkeypatch.setattr(lease, "ANSWER_SECONDS", 0.5)  # our writer is held up, and so cannot answer the rival
     for position in count():
         mine, rival = kind(f"{folder}/{position}", proxy.options), kind(f"s3a{folder[2:]}/{position}", s3.options)
         saved = []
