@@ -7,6 +7,7 @@ Peers that are not installed are skipped. An error or a wrong result is printed,
 import argparse
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,7 @@ import asynctensor as at
 from asynctensor._cli import ceilings
 from asynctensor._devices.registry import backend_named
 from asynctensor._runtime.settings import round_up, usable_cpus
-from benchmarks import peers, training
+from benchmarks import checkpoint_cost, peers, training
 from benchmarks.comparison import CEILING
 from benchmarks.measure import GIB, KIB, MIB, Report, evict, in_turns, seconds_of_call
 
@@ -268,6 +269,21 @@ def stall(run, folder):
             run.target("stall with a device snapshot", later.median * 1e3, at_most=10, unit=" ms")
 
 
+def lost(run, folder):
+    state = run.state(512)
+    print(f"training lost to a checkpoint, {peers.nbytes_of(state) / 1e6:.0f} MB in {len(state)} tensors", flush=True)
+    contenders = checkpoint_cost.contenders()
+    if run.small:  # the peers start processes, which is slow
+        contenders = {checkpoint_cost.DEFERRING: checkpoint_cost.Ours}
+    with checkpoint_cost.group_of_one():
+        for position, (name, make) in enumerate(contenders.items()):
+            try:
+                run.row(name, checkpoint_cost.cost_of(make, folder / str(position), state, 1 if run.small else 2))
+            except Exception as error:
+                run.failed(name, error)
+            shutil.rmtree(folder / str(position), ignore_errors=True)
+
+
 def backends(run, folder):
     for library in ("CuPy", "PyTorch") if installed("cupy") else ("PyTorch",):
         command = [sys.executable, "-m", "benchmarks.cuda_backends", library, folder, *["--small"] * run.small]
@@ -349,7 +365,7 @@ def neighbours(run, folder):
                 run.target(f"share of its speed kept by a thread that {name}", kept, at_least=0.95)
 
 
-HEADLINE = [pinned, pageable, many, metrics, loads, saves, stall, backends]
+HEADLINE = [lost, pinned, pageable, many, metrics, loads, saves, stall, backends]
 OTHERS = [shards, *map(other_workload, ("model", "huge", "small", "transposed")), tenfold, neighbours]
 
 

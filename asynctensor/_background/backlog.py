@@ -54,7 +54,6 @@ class Stall(Generic[T]):
         """Give the caller the transfer of the whole write. Later calls do nothing."""
         if self._pending and not self.job.cancelled:  # a cancellation waits until the state is read no more
             pending = self._pending.pop()
-            pending.watch.forget_sources()
             self.job.cancellation.remove_callback(pending.cancel)
             self.job.end(Transfer(pending, wait_cancels=False))
 

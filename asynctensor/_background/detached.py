@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from asynctensor._background.backlog import not_reentrant
-from asynctensor._background.fence import copy_and_fence, producers_on
+from asynctensor._background.copying import Copying
+from asynctensor._background.deferral import optimizers_in
 from asynctensor._background.host_memory import HostMemory
 from asynctensor._devices.memory import array_at
 from asynctensor._devices.place import CPU
@@ -77,17 +78,20 @@ class Parts:
         return lambda _: twin
 
 
-def snapshot_tree(tree: Tree, memory: HostMemory, parts: Parts | None = None, *, if_spare: bool = False) -> Detached:
+def snapshot_tree(
+    tree: Tree, memory: HostMemory, parts: Parts | None = None, *, if_spare: bool = False, changed_by: object = None
+) -> Detached:
     """Copy a tree, which may change once this returns. `if_spare` is that of `HostMemory.lay_out`.
 
     PyTorch's tensors become PyTorch's, and other arrays NumPy's. Dim orders are kept, and tied arrays share memory.
     """
+    optimizers = optimizers_in(changed_by)
     parts = parts or Parts()
     skeleton, names, leaves = flatten(tree, _may_change, keep_types=True)
     builders = list(map(parts.add, names, leaves))
     memory.wait_until_reserved()
     with not_reentrant():
-        copies, filling = _start_copying(parts.names, parts.arrays, memory, if_spare)
+        copies, filling = _start_copying(parts.names, parts.arrays, memory, if_spare, optimizers)
     result_on_stream(filling)
     return Detached(unflatten(skeleton, [build(copies) for build in builders]), filling)
 
@@ -97,7 +101,7 @@ def _may_change(value: object) -> bool:
 
 
 def _start_copying(
-    names: list[str], arrays: list[Array], memory: HostMemory, if_spare: bool
+    names: list[str], arrays: list[Array], memory: HostMemory, if_spare: bool, optimizers: list[Any]
 ) -> tuple[list[Any], Transfer[None]]:
     """Give a copy of each array, and the transfer that fills them. Its handover is the fence."""
     streams = CallerStreams()
@@ -113,21 +117,21 @@ def _start_copying(
         dense = copies[position]
         copies[position] = dense.viewed(dense.address, dense.shape, originals[position].strides)
 
-    sources = captured.take(_ADVICE, is_awaited=True)
-    producers = producers_on(captured.places)
-    fenced = sources if producers and not captured.exported else None
-    job = Job[None]("the snapshot", kind="snapshot", total_bytes=copies.nbytes)
+    copying = Copying(captured, _ADVICE, optimizers)
+    job = Job[None]("the snapshot", kind="wait", total_bytes=copies.nbytes)
     hand_over = partial(job.handover.set, lambda _: None)
 
     async def work(pipeline: Pipeline) -> None:
-        await copy_and_fence(copies, sources.regions.take(rows), producers, fenced, hand_over, pipeline)
+        await copying.run(pipeline, rows, copies, pipeline.events, hand_over)
+        await copying.release(pipeline)
 
     copy_of = dict(zip(rows, copies, strict=True))
     results = [
         _as_torch(copy_of[first], array) if framework is TORCH else copy_of[first].array()
         for array, framework, first in zip(arrays, captured.frameworks, firsts, strict=True)
     ]
-    return results, launch(job, work, reads=sources, events=events, places=[*producers] or [CPU], snapshot=True)
+    places = [*copying.producers] or [CPU]
+    return results, launch(job, work, reads=copying.sources, events=events, places=places, snapshot=True)
 
 
 def _as_torch(region: Region, like: Array) -> Any:

@@ -6,7 +6,7 @@ from asynctensor._engine.regions import pick, split_rows
 from asynctensor._formats.safetensors.writer import Entries
 from asynctensor._runtime.settings import MIB
 
-_FILES = 8  # writes to one file queue on its lock
+_FILES = 4  # writes to one file queue on its lock, and each file costs some thirty system calls
 _SMALLEST_FILE = 16 * MIB  # each file costs two fsyncs
 _LARGEST_FILE = 4096 * MIB
 _OWN_FILE_FROM = MIB

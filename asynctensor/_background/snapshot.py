@@ -3,20 +3,18 @@
     call         the tree is captured, and its `Sources` are taken
     attach       it has a job, and its stored objects are asked for their states
     complete     the objects' arrays have joined the others
-    copy         host arrays are copied, and copies from devices are queued
-      fence      the caller's streams wait for those copies, and the stall ends here if every array has a copy
+    copy         as `copying.py` tells; the stall ends within this if every array has a copy
     release      the sources are checked for changes and let go, and the stall ends at the latest
 
 An array that found no memory is *streamed*: the writer reads it where it lies, and calls `release` after that.
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
-from asynctensor._background.fence import copy_and_fence, producers_on
+from asynctensor._background.copying import Copying
+from asynctensor._background.deferral import optimizers_in
 from asynctensor._devices.channels import Event
-from asynctensor._engine.launch import launch
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.regions import Regions
 from asynctensor._io.write.contents import check_fits
@@ -37,11 +35,16 @@ class Copies(NamedTuple):
 class Snapshot:
     """Made on the caller's thread. `advice` ends the message of a `SourceChanged`."""
 
-    def __init__(self, tree: Tree, advice: str, dtype: DTypeLike = None) -> None:
-        source = CapturedPayload(tree, dtype, advice=advice, is_snapshot=True)
+    def __init__(self, tree: Tree, advice: str, dtype: DTypeLike = None, changed_by: object = None) -> None:
+        optimizers = optimizers_in(changed_by)
+        source = CapturedPayload(tree, dtype, advice=None)
         check_fits("safetensors", source, {})
+        copying = Copying(source.captured, advice, optimizers)
+        source.sources = copying.sources
+        source.regions = source.captured.regions
         self._source: CapturedPayload | None = source
-        self.producers = producers_on(source.captured.places)
+        self._copying: Copying | None = copying
+        self.producers = copying.producers
         self.objects = source.objects
         self.ties: dict[int, int] = {}  # for each row that is the same tensor as an earlier one, that row
         self.rows: list[int] = []  # the others, without the rows of stored objects
@@ -55,10 +58,6 @@ class Snapshot:
         assert self._source is not None
         return self._source
 
-    @property
-    def is_released(self) -> bool:
-        return self._source is None
-
     def attach(self, job: Job[Any], end_stall: Callable[[], None]) -> None:
         self._end_stall = end_stall
         self.source.ask_objects(job, self._previous)
@@ -69,6 +68,8 @@ class Snapshot:
         for name, future in self._previous.items():
             future.set(previous.get(name, {}))
         await source.complete(job)
+        if self._copying is not None and self._copying.needs_no_stall:
+            self._end_stall()
         self.ties = source.entries.ties()
         self.rows = [row for row in range(len(source.captured.regions)) if row not in self.ties]
 
@@ -78,8 +79,10 @@ class Snapshot:
         job.check()
         job.watch.check_if_due()
         self.events = [*pipeline.events, *source.events]  # allocating on a device has added to the latter
-        if copies.rows:
-            await job.follow(self._start_copying(job, copies))
+        assert self._copying is not None
+        await self._copying.run(
+            pipeline, copies.rows, copies.regions, self.events, self._end_stall, is_streamed=copies.is_streamed
+        )
         payload = source.with_regions(self._stored_regions(copies))
         if not copies.is_streamed:
             await self.release(pipeline)
@@ -87,21 +90,10 @@ class Snapshot:
 
     async def release(self, pipeline: Pipeline) -> None:
         """Raise if the caller's arrays have changed, and otherwise let the caller go on. Later calls do nothing."""
-        if self._source is not None:
-            await self._source.sources.all_read(pipeline)
-            self._source = None
+        if self._copying is not None:
+            await self._copying.release(pipeline)
+            self._source = self._copying = None
             self._end_stall()
-
-    def _start_copying(self, job: Job[Any], copies: Copies) -> Job[None]:
-        """In a job of its own, so that its bytes do not count as progress."""
-        source = self.source
-        must_wait = copies.is_streamed or bool(source.captured.exported)
-        fenced = None if must_wait else source.sources
-        originals = source.regions.take(copies.rows)
-        work = partial(copy_and_fence, copies.regions, originals, self.producers, fenced, self._end_stall)
-        copying = Job[None](f"the snapshot for {job.label}", kind="snapshot", total_bytes=originals.nbytes)
-        launch(copying, work, events=self.events, snapshot=True)
-        return copying
 
     def _stored_regions(self, copies: Copies) -> Regions:
         count = len(self.source.regions)

@@ -142,16 +142,23 @@ class BackgroundWriter:
             snapshot.attach(job, stall.end)
             track(stall.job, snapshot.producers)
             job.patience = root.patience
+            job.hurried_by.append(job.waiters)
             backlog.admit(job, stall.job)
             launch(job, run, reads=source.sources, path=_use_of(path), events=source.events, outlives_main=True)
         return Transfer(stall.job)
 
-    def save_together(self, label: str, tree: Tree, parts: Parts, write: Callable[[Turn], T]) -> Transfer[Transfer[T]]:
-        """Copy `tree`, and start to call `write` on this rank, whatever has failed. Nothing can cancel it."""
+    def save_together(
+        self, label: str, tree: Tree, parts: Parts, write: Callable[[Turn], T], changed_by: object = None
+    ) -> Transfer[Transfer[T]]:
+        """Copy `tree`, and start to call `write` on this rank, whatever has failed. Nothing can cancel it.
+
+        It first waits until a snapshot's memory is free.
+        """
+        self._wait_for_memory()
         job = _Uncancellable[T](label, kind=self.kind)
         stall = Stall(job)
         try:
-            copy = snapshot_tree(tree, self._memory, parts, if_spare=True)
+            copy = snapshot_tree(tree, self._memory, parts, if_spare=True, changed_by=changed_by)
         except MemoryError:
             self._submit_together(job, write, lambda: tree, stall, on_caller=True)
         else:
@@ -244,14 +251,17 @@ class BackgroundWriter:
         use = _use_of(path)
         with not_reentrant(), backlog.lock, Job[T](label, kind=kind) as job:
             backlog.admit(job)
-            queued = _Queued(Future(), use and use.key, has_snapshot)
-            job.outcome.add_callback(queued.ended.set)
-            self._queued.append(queued)
-            queued.ended.add_callback(partial(self._queued.remove, queued))
+            self._note(job, use and use.key, has_snapshot)
             launch(job, run, path=use, outlives_main=True)
         if on_caller:
             caller.serve(job)
         return Transfer(job, wait_cancels=False)
+
+    def _note(self, job: Job[Any], path: str | None, has_snapshot: bool) -> None:
+        queued = _Queued(Future(), path, has_snapshot)
+        job.outcome.add_callback(queued.ended.set)
+        self._queued.append(queued)
+        queued.ended.add_callback(partial(self._queued.remove, queued))
 
     def _submit_together(
         self,
@@ -274,6 +284,7 @@ class BackgroundWriter:
         moments = [stall.job] if stall else []
         with not_reentrant(), backlog.lock:
             backlog.admit(job, *moments)
+            self._note(job, None, has_snapshot=stall is not None)
             job.start(run, outlives_main=True)
         if on_caller:
             caller.serve(job)

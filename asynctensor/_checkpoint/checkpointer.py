@@ -71,7 +71,7 @@ class Checkpointer(BaseCheckpointer):
 
     @not_reentrant()
     def save(
-        self, step: int, state: Tree, *, metrics: Mapping[str, SupportsFloat] | None = None
+        self, step: int, state: Tree, *, metrics: Mapping[str, SupportsFloat] | None = None, changed_by: object = None
     ) -> Transfer[Transfer[None]]:
         """Start to save a state as a step. Saving a step again replaces it.
 
@@ -82,6 +82,8 @@ class Checkpointer(BaseCheckpointer):
             step: The number of the step, from 0.
             state: A tree, as for ``asynctensor.save``.
             metrics: Numbers by name, such as the loss, which are committed with the step.
+            changed_by: A ``torch.optim`` optimizer, or several, whose tensors change only in their steps. Those are
+                copied while training goes on, and the next step waits for that if it must.
 
         Returns:
             A transfer that is done when ``state`` may change again. Its result is another transfer, which is done when
@@ -93,13 +95,14 @@ class Checkpointer(BaseCheckpointer):
             ValueError: ``step`` is out of range, two leaves have the same name, or ``metrics`` lacks the one
                 that ``best_by`` names.
             BlockingIOError: Another Checkpointer is saving to the root. The transfer raises this.
+            SourceChanged: A tensor changed before it was copied. Either transfer may raise this.
 
         Example:
             >>> pending = await checkpoints.save(100, state)  # training may go on
             >>> await pending  # the step is committed
         """
         step = checked_step(step)
-        save = Save(self._history, step, state, self._keeper.retention.checked_metrics(metrics))
+        save = Save(self._history, step, state, self._keeper.retention.checked_metrics(metrics), changed_by)
         label = f"the checkpoint of step {step} in {self._root.name}"
         return self._writer.start(label, save.snapshot, save.run, self._root.location, self._root.folder(step))
 

@@ -77,8 +77,10 @@ class SaveHistory:
 class Save:
     """Made on the caller's thread. Only its job keeps it alive."""
 
-    def __init__(self, history: SaveHistory, step: int, state: Tree, metrics: dict[str, float]) -> None:
-        self.snapshot = Snapshot(state, _ADVICE)
+    def __init__(
+        self, history: SaveHistory, step: int, state: Tree, metrics: dict[str, float], changed_by: object
+    ) -> None:
+        self.snapshot = Snapshot(state, _ADVICE, changed_by=changed_by)
         self._history = history
         self._keeper = history.keeper
         self._step = step
@@ -127,7 +129,7 @@ class Save:
         job, snapshot, history = launched.job, self.snapshot, self._history
         entries, pool = payload.entries, self._keeper.root.pool
         await call(pool, self._keeper.clear_leftovers)
-        pipeline = Pipeline(job, snapshot.events, background=snapshot.is_released)  # or the caller is still waiting
+        pipeline = Pipeline(job, snapshot.events, background=True)
 
         hashes: dict[int, str] = {}
         if history.is_incremental:

@@ -2,8 +2,9 @@
 
 import ctypes
 import mmap
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -23,6 +24,11 @@ HUGE_PAGE = 2 * MIB
 _madvise = ctypes.PyDLL(None).madvise
 _madvise_without_gil = ctypes.CDLL(None).madvise
 _madvise.argtypes = _madvise_without_gil.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_copy_between_processes = getattr(ctypes.CDLL(None), "process_vm_writev", None)
+if _copy_between_processes is not None:
+    _copy_between_processes.argtypes = (ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong)
+    _copy_between_processes.restype = ctypes.c_ssize_t
+_MOST_VECTORS = 1024  # the kernel's limit for one call
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later
 _MADV_COLLAPSE = 25  # Linux 6.1 and later
 _DATA_FIELD = object.__basicsize__  # an ndarray's data pointer comes first after the object's header
@@ -43,6 +49,20 @@ def copy_rows(rows: Iterable[tuple[int, int, int]]) -> None:
             memory[dst : dst + nbytes] = memory[src : src + nbytes]
         else:
             ctypes.memmove(dst, src, nbytes)
+
+
+def copy_rows_in_one_call(rows: Sequence[tuple[int, int, int]]) -> None:
+    """`copy_rows`, giving up the GIL once and not for each row. Linux copies a list of runs, a tenth more slowly."""
+    if _copy_between_processes is None or len(rows) < 2:
+        return copy_rows(rows)
+    for first in range(0, len(rows), _MOST_VECTORS):
+        some = rows[first : first + _MOST_VECTORS]
+        dsts, srcs, sizes = zip(*some, strict=True)
+        vectors = np.array([[srcs, sizes], [dsts, sizes]], np.uint64).transpose(0, 2, 1).copy()
+        local = address_of(vectors)
+        remote = local + vectors.nbytes // 2
+        if _copy_between_processes(os.getpid(), local, len(some), remote, len(some), 0) != sum(sizes):
+            copy_rows(some)  # a sandbox forbids the call, or the memory is a driver's
 
 
 _WORDS = MEMORY[: len(MEMORY) // 8 * 8].cast("Q")

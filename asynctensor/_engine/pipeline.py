@@ -5,6 +5,9 @@ of them in the queue of the lanes, and adds the next at the back when one ends, 
 waits for a device, a disk or staging memory holds no lane meanwhile. The chunks of a small transfer skip the lanes,
 and run one after another in the job's own task.
 
+Background work is *quiet* until the user waits for it. Each time one of our threads retakes the GIL, the user's thread
+loses it, so quiet work makes few and large calls, on lanes of its own.
+
 The first failure, or a cancellation, sets `halt`. No further chunk starts, and those that wait give up with `Halted`.
 `run` comes back only when every chunk has stopped, so that nothing touches the caller's memory afterwards, and then
 raises the cause.
@@ -28,15 +31,15 @@ from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import MIB, PAGE, round_up, usable_cpus
 from asynctensor._runtime.statistics import counters
 from asynctensor._runtime.tasks import Coro, Task
-from asynctensor._runtime.threads import DISK_QUEUE, lanes
+from asynctensor._runtime.threads import DISK_QUEUE, lanes, quiet_lanes
 from asynctensor._stores.base import Endpoint, Halted
 
 T = TypeVar("T")
 
 SMALL_BYTES = MIB  # a transfer up to this size has its own streams, and waits for no lane
 MOST_VIEWS = 32  # a piece of more tensors than this is packed, since each view costs a turn of the GIL to hash
-_BACKGROUND_WINDOW = 3
-_BACKGROUND_CHUNK_BYTES = 16 * MIB
+_QUIET_WINDOW = 3
+_QUIET_PIECE, _QUIET_RUN = 2, 32  # in units of the setting `chunk_bytes`
 
 
 class Countdown:
@@ -62,8 +65,7 @@ class Countdown:
 class Pipeline:
     """What the chunks of one job share: their size and pace, the streams they use, and the first failure.
 
-    `background` work takes few lanes and large chunks, since each time a lane retakes the GIL the
-    user's thread loses it. A `snapshot` is queued whole, on streams of its own.
+    `background` work is quiet unless its job is hurried. A `snapshot` is queued whole, on streams of its own.
     """
 
     def __init__(
@@ -85,15 +87,36 @@ class Pipeline:
         self.ordered: dict[Channel, int] = {}  # how many of `events` each channel waits for already
         self.touches_pinned = True  # False if only devices read and write the caller's pinned arrays
         self.downloaded_from: Place | None = None  # the device of the sources that the call copied to pinned memory
-        settings = job.settings
-        wanted = max(settings.chunk_bytes, _BACKGROUND_CHUNK_BYTES if background else 0)
-        # A lease holds a piece, as much again of scratch and some margin; and two should fit in the pool.
-        room = min(largest_lease(settings.staging_bytes) // 3, settings.staging_bytes // 4)
-        self.piece_bytes = min(round_up(wanted, PAGE), 1 << (room.bit_length() - 1))
         self._background = background
-        # More chunks than CPUs would only take turns with each other, and with the event loop.
-        self.window = min(settings.lanes, _BACKGROUND_WINDOW if background else max(2, usable_cpus()))
+        self._piece_bytes = 0
         job.cancellation.add_callback(self.halt.set)
+
+    @property
+    def is_quiet(self) -> bool:
+        return self._background and not self.job.is_hurried
+
+    @property
+    def piece_bytes(self) -> int:
+        """It is fixed when a plan first asks, by when a caller that means to wait is waiting."""
+        if not self._piece_bytes:
+            settings = self.job.settings
+            wanted = settings.chunk_bytes * (_QUIET_PIECE if self.is_quiet else 1)
+            # A lease holds a piece, as much again of scratch and some margin; and two should fit in the pool.
+            room = min(largest_lease(settings.staging_bytes) // 3, settings.staging_bytes // 4)
+            self._piece_bytes = min(round_up(wanted, PAGE), 1 << (room.bit_length() - 1))
+        return self._piece_bytes
+
+    @property
+    def run_bytes(self) -> int:
+        """The size of a piece that needs no buffer and no device."""
+        if self.is_quiet:
+            return round_up(self.job.settings.chunk_bytes * _QUIET_RUN, PAGE)
+        return self.piece_bytes
+
+    @property
+    def window(self) -> int:
+        """More chunks than CPUs would only take turns with each other, and with the event loop."""
+        return min(self.job.settings.lanes, _QUIET_WINDOW if self.is_quiet else max(2, usable_cpus()))
 
     @property
     def is_small(self) -> bool:
@@ -109,7 +132,9 @@ class Pipeline:
 
     def window_for(self, store: Endpoint) -> int | None:
         """A chunk that waits for direct I/O holds no lane, so more of them are in flight."""
-        return DISK_QUEUE + self.window if store.direct and not self._background else store.window
+        if store.direct and not self.is_quiet:
+            return DISK_QUEUE + self.window
+        return store.window
 
     def backend_of(self, place: Place) -> Backend:
         return channels_of(place, self.context).backend
@@ -177,9 +202,7 @@ class Pipeline:
                     self.job.watch.check_if_due()
                     await self.guard(chunk)
         else:
-            # A chunk that waits for a device holds no lane, so pipelines with devices keep more in flight.
-            window = window or self.window + (4 if self.events else 1)
-            run = _Run(self, iter(chunks), -(-window // share))
+            run = _Run(self, iter(chunks), window, share)
             del chunks
             run.refill()
             await run.idle
@@ -189,21 +212,26 @@ class Pipeline:
 class _Run:
     """Keeps a window of chunks in the lanes' queue. Each new one joins at the back, behind other transfers'."""
 
-    def __init__(self, pipeline: Pipeline, chunks: Iterator[Coro[None]], window: int) -> None:
+    def __init__(self, pipeline: Pipeline, chunks: Iterator[Coro[None]], window: int | None, share: int) -> None:
         self.idle: Future[None] = Future()
         self._pipeline = pipeline
         self._chunks = chunks
         self._window = window
+        self._share = share
         self._running = 0
         self._lock = threading.Lock()
 
     def refill(self, ended: int = 0) -> None:
+        pipeline = self._pipeline
+        pool = quiet_lanes if pipeline.is_quiet else lanes
+        # A chunk that waits for a device holds no lane, so pipelines with devices keep more in flight.
+        window = self._window or pipeline.window + (4 if pipeline.events else 1)
         tasks = []
         with self._lock:
             self._running -= ended
-            while self._running < self._window and (chunk := self._next()) is not None:
+            while self._running * self._share < window and (chunk := self._next()) is not None:
                 self._running += 1
-                tasks.append(Task(self._contained(chunk), lanes))
+                tasks.append(Task(self._contained(chunk), pool))
             idle = not self._running
         for task in tasks:
             task.outcome.add_callback(self._chunk_ended)

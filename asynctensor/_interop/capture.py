@@ -6,7 +6,7 @@ reads the arrays then calls `take`, and one that writes them `watch`.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from itertools import compress, pairwise, repeat, starmap
@@ -18,7 +18,7 @@ from asynctensor._engine.region import Region
 from asynctensor._engine.regions import Regions, distinct, pick
 from asynctensor._engine.sources.arrays import Arrays, Group
 from asynctensor._engine.sources.base import MOVED, Sources
-from asynctensor._engine.sources.choice import UNTIL_RELEASED, take_sources
+from asynctensor._engine.sources.choice import MOST_COPIED_BYTES, UNTIL_RELEASED, take_in_two, take_sources
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._errors import AsyncTensorError
 from asynctensor._interop import optimizer_steps  # noqa: F401
@@ -26,14 +26,14 @@ from asynctensor._interop.frameworks.base import FindMoved, Framework
 from asynctensor._interop.frameworks.registry import ARRAY_TYPES, JAX, TORCH, framework_of, frameworks_of, is_array
 from asynctensor._runtime import tracing
 from asynctensor._runtime.job import Job
-from asynctensor._runtime.settings import KIB, MIB
+from asynctensor._runtime.settings import KIB
 from asynctensor._trees.walk import Branch, Flat, Opens, Slot, flatten
 from asynctensor._types import Array, Skeleton, Tree
 from asynctensor.layout._lod import Lod
 
 _FEWEST_IN_COLUMNS = 4  # fewer arrays are described quicker one by one
 # What a large transfer copies at its call. Arbitrary, and several times what a deep ResNet needs.
-_LONGEST_VECTOR_BYTES, _MOST_VECTORS, _MOST_VECTOR_BYTES = 64 * KIB, 4096, 4 * MIB
+_LONGEST_VECTOR_BYTES, _MOST_VECTORS = 64 * KIB, 4096
 
 
 def label(name: str) -> str:
@@ -113,6 +113,12 @@ class Captured(Arrays):
         self.regions = self.sources.regions
         return self.sources
 
+    def take_in_two(self, advice: str, deferred: Collection[int], deferred_advice: str) -> Sources | None:
+        """`take` by `take_in_two`, whose second result this gives."""
+        self.sources, early = take_in_two(copy(self), advice, deferred, deferred_advice)
+        self.regions = self.sources.regions
+        return early
+
     def _short_vectors(self) -> set[int]:
         """The rows that may be a model's buffers, such as BatchNorm's statistics, unless they are too many to copy.
 
@@ -125,7 +131,7 @@ class Captured(Arrays):
                 is_vector = map(ge, repeat(1), map(len, regions.shapes[stretch]))
                 is_short = map(ge, repeat(_LONGEST_VECTOR_BYTES), regions.sizes[stretch])
                 vectors += compress(range(stretch.start, stretch.stop), map(and_, is_vector, is_short))
-        if len(vectors) > _MOST_VECTORS or sum(pick(regions.sizes, vectors)) > _MOST_VECTOR_BYTES:
+        if len(vectors) > _MOST_VECTORS or sum(pick(regions.sizes, vectors)) > MOST_COPIED_BYTES:
             return set()
         return set(vectors)
 

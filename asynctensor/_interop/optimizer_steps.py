@@ -8,8 +8,9 @@ import inspect
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -114,13 +115,8 @@ def _is_capturing(place: Place) -> bool:
 def _memory_of(tensors: list[Any], before: _Memory | None) -> _Memory:
     """Describing the tensors costs far more than seeing that they are where they were."""
     torch = sys.modules["torch"]
-    pointers = None
-    if {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors)):
-        with suppress(RuntimeError):  # a sparse gradient
-            pointers = list(map(torch.Tensor.data_ptr, tensors))
-    if pointers is None:
-        tensors = list(plain_tensors(tensors))
-        pointers = list(map(torch.Tensor.data_ptr, tensors))
+    tensors = plain_tensors(tensors)
+    pointers = list(map(torch.Tensor.data_ptr, tensors))
     if before is not None and before.pointers == pointers:
         return before
     regions = _describe(tensors)
@@ -141,29 +137,37 @@ def _tensors_of(optimizer: Any) -> tuple[list[Any], list[Any]]:
                 gradients.append(gradient)
             if gradient is not None or parameter.requires_grad:
                 stepped.append(parameter)
+    return [*stepped, *state_of(optimizer)], gradients
+
+
+def state_of(optimizer: Any) -> list[Any]:
+    state: list[Any] = []
     for values in optimizer.state.values():
         if isinstance(values, dict):
-            stepped += values.values()
+            state += values.values()
         else:
-            stepped.append(values)
-    return stepped, gradients
+            state.append(values)
+    return state
 
 
-def plain_tensors(values: Iterable[object]) -> Iterator[Array]:
+def plain_tensors(values: list[Any]) -> list[Array]:
     """The tensors that hold the memory of those among `values`: a DTensor's shard, or a quantized tensor's parts."""
     torch = sys.modules["torch"]
-    usual = (torch.Tensor, torch.nn.Parameter)
-    each: Any
+    usual = {torch.Tensor, torch.nn.Parameter}
+    if usual.issuperset(map(type, values)) and {torch.strided}.issuperset(map(attrgetter("layout"), values)):
+        return values
+    plain = []
     for each in values:
         if type(each) in usual:
             if each.layout is torch.strided:
-                yield each
+                plain.append(each)
         elif isinstance(each, list | tuple):
-            yield from plain_tensors(each)
+            plain += plain_tensors(list(each))
         elif hasattr(each, "__tensor_flatten__"):
-            yield from plain_tensors(getattr(each, name) for name in each.__tensor_flatten__()[0])
+            plain += plain_tensors([getattr(each, name) for name in each.__tensor_flatten__()[0]])
         elif isinstance(each, torch.Tensor) and type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-            yield from plain_tensors([each.as_subclass(torch.Tensor)])
+            plain += plain_tensors([each.as_subclass(torch.Tensor)])
+    return plain
 
 
 def _describe(tensors: list[Array]) -> Regions:

@@ -92,8 +92,13 @@ def save(
     payload = CapturedPayload(tree, dtype, advice=_ADVICE, ties_once=ties == "once")
     target.check_fits(payload)
     job = Job[None](f"the save to {target.name}", kind="save", progress=progress)
+    job.hurried_by.append(job.waiters)
     return payload.launch(
-        job, lambda pipeline: target.write(pipeline, payload, payload.gathered), target.path, outlives_main=True
+        job,
+        lambda pipeline: target.write(pipeline, payload, payload.gathered),
+        target.path,
+        background=True,
+        outlives_main=True,
     )
 
 

@@ -80,6 +80,9 @@ class Completion(Generic[T]):
         # Set when the device work is all queued: a function that orders a stream after it and gives the result.
         self.handover: Future[Callable[[Any], T]] = Future()
         self.waiters: list[object] = []  # an entry for each caller that will be given the outcome
+        self.hurried_by: list[list[object]] = []  # lists of waiters; while one has any, background work does not yield
+        if of is not None:
+            of.hurried_by.append(self.waiters)
         self.done_bytes, self.total_bytes = 0, total_bytes
         self._after: list[tuple[Blocker, Future[Any]]] = [] if of is None else [(of, of.released)]
         self._on_release: list[Callable[[], object]] = []
@@ -132,6 +135,10 @@ class Completion(Generic[T]):
     @property
     def cancelled(self) -> bool:
         return self.cancellation.done()
+
+    @property
+    def is_hurried(self) -> bool:
+        return any(self.hurried_by)
 
     @property
     def has_unseen_failure(self) -> bool:

@@ -9,11 +9,12 @@ from collections import deque
 from collections.abc import Callable
 
 from asynctensor._runtime.fork import after_fork, keep_forever
-from asynctensor._runtime.settings import settings
+from asynctensor._runtime.settings import settings, usable_cpus
 
 logger = logging.getLogger("asynctensor")
 
 DISK_QUEUE = 16  # direct calls in flight; with 8, even a virtual disk had idle moments
+_MOST_QUIET_LANES = 3
 _IDLE_SECONDS = 20.0  # arbitrary: threads outlast the pause between two transfers, but not a burst's aftermath
 
 
@@ -168,6 +169,8 @@ class _OwnThreads(ThreadPool):
 
 
 lanes = ThreadPool("lane", lambda: settings().lanes)  # move bytes; never wait for a device, a peer or a user's code
+# The same for background work, which leaves a CPU to the user's thread.
+quiet_lanes = ThreadPool("quiet-lane", lambda: max(1, min(settings().lanes, usable_cpus() - 1, _MOST_QUIET_LANES)))
 workers = ThreadPool("worker", lambda: 4)  # run the steps of jobs between their waits
 disks = ThreadPool("disk", lambda: DISK_QUEUE)  # wait for direct reads and writes, which need no CPU
 filesystem = ThreadPool("filesystem", lambda: 16)  # open, fsync, rename
@@ -178,6 +181,6 @@ dedicated = _OwnThreads("own", lambda: sys.maxsize)  # the same, but raises wher
 @after_fork
 def _discard_threads() -> None:
     _borrowed.pools.clear()
-    for pool in (lanes, workers, disks, filesystem, unbounded, dedicated):
+    for pool in (lanes, quiet_lanes, workers, disks, filesystem, unbounded, dedicated):
         keep_forever(pool._tasks)
         pool._reset()

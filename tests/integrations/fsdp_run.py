@@ -13,13 +13,15 @@ from torch.distributed.fsdp import fully_shard
 
 from asynctensor.integrations.dcp import Checkpointer
 
+WIDTH = 20_011  # each rank's state is then too large for the call to copy it
+
 
 def train(rank, ranks, folder, name, last_step, kill=False):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/{name}.rendezvous", rank=rank, world_size=ranks)
     torch.manual_seed(0)
-    model = fully_shard(torch.nn.Sequential(torch.nn.Linear(7, 11), torch.nn.Linear(11, 5)))
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    model = fully_shard(torch.nn.Sequential(torch.nn.Linear(7, WIDTH), torch.nn.Linear(WIDTH, 5)))
+    optimizer = torch.optim.Adam(model.parameters(), 0.0001)
 
     def state():
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -30,7 +32,8 @@ def train(rank, ranks, folder, name, last_step, kill=False):
         if rank == 0:
             torch.save(whole, f"{folder}/{name}.{suffix}")
 
-    with Checkpointer(f"{folder}/{'unbroken' if name == 'unbroken' else 'run'}", keep=2) as ckpt:
+    keep = None if name == "unbroken" else 2
+    with Checkpointer(f"{folder}/{'unbroken' if name == 'unbroken' else 'run'}", keep=keep) as ckpt:
         step = 0
         if ckpt.steps():
             step, restored = ckpt.restore(out=state()).result()
@@ -41,7 +44,8 @@ def train(rank, ranks, folder, name, last_step, kill=False):
             optimizer.zero_grad()
             model(torch.randn(4, 7, generator=torch.Generator().manual_seed(step))).square().sum().backward()
             optimizer.step()
-            ckpt.save(step, state()).result()
+            record(step)
+            ckpt.save(step, state(), changed_by=optimizer).result()
         record("end")
         if kill:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -29,6 +29,11 @@ def test_fsdp_resumes_bit_for_bit_after_a_kill_and_on_another_number_of_ranks(tm
     assert same("resumed.end", "unbroken.end")
     assert same("three.restored", "unbroken.end")
     assert Checkpointer(tmp_path / "run").steps() == [6, 7]
+    for step in range(1, 7):
+        state = at.load(Checkpointer(tmp_path / "unbroken").path(step)).result()
+        moments = [state["optimizer"]["state"][name]["exp_avg"] for name in state["model"]]
+        expected = torch.load(tmp_path / f"unbroken.{step}")
+        torch.testing.assert_close([*state["model"].values(), *moments], expected, rtol=0, atol=0)
 
 
 def test_the_writer_takes_the_tensor_subclasses_that_stock_dcp_does(tmp_path):

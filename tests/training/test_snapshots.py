@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import asynctensor as at
-from asynctensor._background import fence, host_memory, spare_memory
+from asynctensor._background import copying, host_memory, spare_memory
 from asynctensor._background import reserved as snapshot
 from asynctensor._devices.context import channels_of
 from asynctensor._engine.plans import write as write_plan
@@ -51,7 +51,7 @@ def test_the_fence_holds_back_the_next_step(tmp_path, sim, mode):
 
 @pytest.mark.parametrize("mode", ["device", "host"])
 def test_without_the_fence_the_next_step_overtakes(tmp_path, sim, mode, monkeypatch):
-    monkeypatch.setattr(fence, "fence", lambda pipeline, producers: None)
+    monkeypatch.setattr(copying, "order_after", lambda place, stream, events: None)
     with pytest.raises(at.SourceChanged):
         saved_despite_the_next_step(tmp_path, sim, mode)
 

@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 
 import asynctensor as at
-from asynctensor._background import fence, spare_memory
+from asynctensor._background import copying, spare_memory
 from asynctensor._engine import ordering
 from asynctensor._stores import lease
 from asynctensor._stores.local.file_lock import FileLock
@@ -219,8 +219,8 @@ class WritesInBackground(Contract):
     @only_on("folder")
     def test_a_state_that_changes_during_its_snapshot_is_never_saved(self, store, monkeypatch):
         self.saved(store, 1)
-        state, copy = state_of(2), fence.copy_regions
-        monkeypatch.setattr(fence, "copy_regions", lambda *args: (state["a"].fill(7), copy(*args))[1])
+        state, copy = state_of(2), copying.copy_regions
+        monkeypatch.setattr(copying, "copy_regions", lambda *args: (state["a"].fill(7), copy(*args))[1])
         with pytest.raises(at.SourceChanged, match="'a'"), self.job(store) as job:
             job.save(2, state)
         assert self.latest(store) == 1

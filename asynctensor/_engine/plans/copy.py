@@ -147,7 +147,8 @@ def _cut_rows(pipeline: Pipeline, dst: Place, src: Place, rows: list[Row], is_st
     ends = list(accumulate(map(itemgetter(2), rows)))
     low = first = 0
     while low < ends[-1]:
-        high = min(low + pipeline.piece_bytes, ends[min(first + _MOST_PARTS, len(ends)) - 1])
+        most = pipeline.run_bytes if dst.is_host and src.is_host else pipeline.piece_bytes
+        high = min(low + most, ends[min(first + _MOST_PARTS, len(ends)) - 1])
         last = bisect.bisect_left(ends, high)
         part = rows[first : last + 1]
         skipped = low - (ends[first] - rows[first][2])

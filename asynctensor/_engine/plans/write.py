@@ -120,6 +120,8 @@ class WritePlan:
 
     def _chunks(self, sink: Sink | None, digests: Digests | None, gathered: Countdown | None) -> Iterator[Coro[None]]:
         piece_bytes, chunk_bytes = self._pipeline.piece_and_chunk_bytes(sink, digests)
+        if self._pipeline.is_quiet and piece_bytes == chunk_bytes:
+            piece_bytes = chunk_bytes = self._quiet_piece_bytes(sink, chunk_bytes)
 
         async def chunk(start: int, end: int) -> None:
             hasher = digests.hasher(start) if digests else None
@@ -128,6 +130,17 @@ class WritePlan:
                 await self._piece(low, min(end, low + piece_bytes), sink, hasher, gathered)
 
         return (chunk(start, min(self.end, start + chunk_bytes)) for start in range(self.start, self.end, chunk_bytes))
+
+    def _quiet_piece_bytes(self, sink: Sink | None, usual: int) -> int:
+        """Plain host regions need no scratch, and a Checkpointer's snapshot no buffer, so their pieces are larger."""
+        if self._fetch is not None or self._reads_devices or (sink is not None and sink.piece_bytes is not None):
+            return usual
+        plain, segments, _ = self._stored.between(self.start, self.end)
+        if segments or not plain.sizes:
+            return usual
+        if _views_in_place(plain, self.start, sink) is None:
+            return 2 * usual
+        return round_up(self._pipeline.run_bytes, usual)
 
     async def _piece(
         self, low: int, high: int, sink: Sink | None, hasher: BlockHasher | None, gathered: Countdown | None

@@ -3,12 +3,14 @@
 from collections.abc import Collection
 
 from asynctensor._engine.pipeline import SMALL_BYTES
+from asynctensor._engine.regions import pick
 from asynctensor._engine.sources.arrays import Arrays, Group
 from asynctensor._engine.sources.base import Sources
 from asynctensor._engine.sources.copied import CopiedSources
 from asynctensor._engine.sources.watched import WatchedSources
 
 UNTIL_RELEASED = "wait for the transfer's `released` before changing it"
+MOST_COPIED_BYTES = 4 * SMALL_BYTES  # what the call of a large transfer may copy
 
 
 def take_sources(
@@ -26,6 +28,21 @@ def take_sources(
         return WatchedSources(arrays, groups, advice)
     copied = CopiedSources(arrays, _part_of(groups, also_copied, inside=True), stay_on_device=stay_on_device)
     return WatchedSources(arrays, _part_of(groups, also_copied, inside=False), advice, copied)
+
+
+def take_in_two(
+    arrays: Arrays, advice: str, deferred: Collection[int], deferred_advice: str
+) -> tuple[Sources, Sources | None]:
+    """For a snapshot that reads the `deferred` rows after the caller has gone on.
+
+    The first are the job's. The second are those of the other rows, unless there is so little that the call copies it.
+    """
+    others = set(range(len(arrays.regions))).difference(deferred)
+    if sum(pick(arrays.regions.sizes, others)) <= MOST_COPIED_BYTES:
+        return take_sources(arrays, deferred_advice, also_copied=others), None
+    groups = arrays.groups()
+    later = WatchedSources(arrays, _part_of(groups, others, inside=False), deferred_advice, Sources(arrays))
+    return later, WatchedSources(arrays, _part_of(groups, others, inside=True), advice)
 
 
 def _part_of(groups: list[Group], rows: Collection[int], *, inside: bool) -> list[Group]:

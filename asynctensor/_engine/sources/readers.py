@@ -88,7 +88,11 @@ def wait_for_readers(on_host: Footprint, on_devices: Footprint, change: str | No
             moments = [job.released, reader.fence]
         else:
             continue
-        if not _wait(job, moments):
+        this_step: list[object] = [None]
+        job.hurried_by.append(this_step)
+        has_come = _wait(job, moments)
+        this_step.clear()
+        if not has_come:
             if change is not None:
                 pipeline.fail(reader.spoil(f"{change} while {job.label} was reading it, and could not wait for that"))
         elif not job.released.done():

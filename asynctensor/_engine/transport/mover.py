@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from asynctensor._devices.backend import Direction, device_errors
-from asynctensor._devices.memory import copy_rows
+from asynctensor._devices.memory import copy_rows, copy_rows_in_one_call
 from asynctensor._devices.place import PINNED, Place
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.region import Region, align, boxes, is_bytewise
@@ -104,7 +104,10 @@ class Mover:
 
     def _direct(self, dst_place: Place, src_place: Place, rows: Sequence[Row]) -> None:
         if dst_place.is_host and src_place.is_host:
-            copy_rows(rows)
+            if self._pipeline.is_quiet:
+                copy_rows_in_one_call(rows)
+            else:
+                copy_rows(rows)
         elif dst_place.is_host or src_place.is_host or dst_place is src_place:
             self._batch(dst_place, src_place).flats(rows)
         else:

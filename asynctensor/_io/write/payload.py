@@ -81,7 +81,7 @@ class CapturedPayload(Payload):
     """Made and launched on the caller's thread.
 
     A checkpoint takes the parts of `launch` in its own time: `ask_objects` and `complete`. `advice` is that
-    of `take_sources`; without it the tree is a copy of ours. `is_snapshot` says that the job will copy the tree first.
+    of `take_sources`. Without it nothing is taken: the tree is a copy of ours, or a snapshot takes it in its own way.
     """
 
     gathered: Countdown  # of the stored bytes; at its end the sources are checked and released
@@ -92,7 +92,6 @@ class CapturedPayload(Payload):
         dtype: DTypeLike = None,
         *,
         advice: str | None = UNTIL_RELEASED,
-        is_snapshot: bool = False,
         ties_once: bool = False,
         opens: Opens = Opens.VALUES,
     ) -> None:
@@ -113,7 +112,7 @@ class CapturedPayload(Payload):
         if advice is None:
             self.sources = Sources(captured)
         else:
-            self.sources = captured.take(advice, stay_on_device=is_snapshot, is_awaited=is_snapshot)
+            self.sources = captured.take(advice, stay_on_device=False)
         self.regions = captured.regions
         self._states: list[Completion[dict[str, Any]]] = []
 

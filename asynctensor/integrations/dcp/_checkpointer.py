@@ -86,16 +86,24 @@ class Checkpointer(BaseCheckpointer):
         self._open_ranks: Ranks | None = Ranks(process_group)
 
     def save(
-        self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, float] | None = None
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        *,
+        metrics: Mapping[str, float] | None = None,
+        changed_by: object = None,
     ) -> Transfer[Transfer[None]]:
         """Take a snapshot of ``state`` in this call, and write it in the background.
 
-        If the save before this one failed and no rank has seen the error, this one raises it and saves nothing.
+        The call first waits for the save before it, whose memory it reuses. If that one failed and no rank has seen the
+        error, this one raises it and saves nothing.
 
         Args:
             step: The step's number. Saving one again replaces it.
             state: What ``dcp.save`` takes: a dict of tensors, ``DTensor``s, plain values and ``Stateful`` objects.
             metrics: Numbers to keep with the step. Those of the group's first rank count.
+            changed_by: A ``torch.optim`` optimizer, or several, whose tensors change only in their steps. Those are
+                copied while training goes on, and the next step waits for that if it must.
 
         Returns:
             A transfer that is done when the save before this one is. Its result is another transfer, which is done
@@ -113,7 +121,7 @@ class Checkpointer(BaseCheckpointer):
         plain = {key: value.state_dict() if isinstance(value, Stateful) else value for key, value in state.items()}
         write = partial(_save, self._ranks(), save, _StepWriter(save, self.path(step), self._storage_options))
         label = f"the checkpoint of step {step} in {self._root.name}"
-        return self._writer.save_together(label, plain, TensorParts(), write)
+        return self._writer.save_together(label, plain, TensorParts(), write, changed_by)
 
     def restore(
         self, step: int | Literal["best"] | None = None, *, out: dict[str, Any] | None = None, fallback: bool = False

@@ -1,0 +1,82 @@
+"""`changed_by`: which arrays of a state change only in an optimizer's step, and so may be copied until the next.
+
+Those are the optimizer's parameters and its state. Scalars such as step counters are left out, since other code sets
+them too, and so are the weights that a forward pass renormalizes. If any of the rest changes in another way, the check
+of its `Sources` fails the save.
+"""
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import compress, count, repeat
+from operator import attrgetter, is_, le
+from typing import Any
+
+from asynctensor._engine.regions import pick
+from asynctensor._interop.capture import Captured
+from asynctensor._interop.frameworks.registry import TORCH
+from asynctensor._interop.optimizer_steps import plain_tensors, state_of
+
+ADVICE = (
+    "with changed_by, the optimizer's tensors may change only in its step until they have been copied; "
+    "wait for the second transfer's `released` before any other change, or save without changed_by"
+)
+
+# For each optimizer: how many parameters it had at the search, and the embeddings with a `max_norm` that were found.
+_embeddings: weakref.WeakKeyDictionary[Any, tuple[int, weakref.WeakSet[Any]]] = weakref.WeakKeyDictionary()
+
+
+def optimizers_in(changed_by: object) -> list[Any]:
+    """Raises TypeError unless this is None, an optimizer, or several."""
+    if changed_by is None:
+        return []
+    module = sys.modules.get("torch.optim.optimizer")
+    if isinstance(changed_by, list | tuple | set):
+        return [optimizer for each in changed_by for optimizer in optimizers_in(each)]
+    if module is None or not isinstance(changed_by, module.Optimizer):
+        kind = type(changed_by).__name__
+        raise TypeError(f"changed_by takes a torch.optim optimizer or a list of them, not a {kind}")
+    if isinstance(changed_by, Iterable):  # one that stands for several, as torchtitan's does
+        return optimizers_in(list(changed_by))
+    return [changed_by]
+
+
+def deferred_rows(captured: Captured, optimizers: list[Any]) -> set[int]:
+    """On the caller's thread. Tensors are matched by their memory, since a `state_dict` has other objects for them."""
+    if not optimizers or captured.exported:  # no stream can hold back the next use of a JAX array
+        return set()
+    pointer_of = sys.modules["torch"].Tensor.data_ptr
+    owned: dict[int, int] = {}  # the size of the tensor at each pointer
+    renormalized: list[Any] = []
+    for optimizer in optimizers:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        tensors = plain_tensors([*parameters, *state_of(optimizer)])
+        owned.update(zip(map(pointer_of, tensors), map(attrgetter("nbytes"), tensors), strict=True))
+        renormalized += [each.weight for each in _renormalizing_embeddings(optimizer, len(parameters))]
+    for pointer in map(pointer_of, plain_tensors(renormalized)):
+        owned.pop(pointer, None)
+
+    regions = captured.regions
+    rows = list(compress(count(), map(is_, captured.frameworks, repeat(TORCH))))
+    rows = list(compress(rows, pick(regions.shapes, rows)))
+    room = map(owned.get, map(pointer_of, pick(captured.leaves, rows)), repeat(-1))
+    return set(compress(rows, map(le, pick(regions.sizes, rows), room)))
+
+
+def _renormalizing_embeddings(optimizer: Any, parameter_count: int) -> Iterable[Any]:
+    """Nothing leads from a parameter to its module, so the collector finds them. That is slow, and is done once."""
+    known = _embeddings.get(optimizer)
+    if known is None or known[0] != parameter_count:
+        nn = sys.modules["torch"].nn
+        classes = (*_with_subclasses(nn.Embedding), *_with_subclasses(nn.EmbeddingBag))
+        modules = [each for each in gc.get_referrers(*classes) if type(each) in classes]
+        renormalizing = [each for each in modules if vars(each).get("max_norm") is not None]
+        known = _embeddings[optimizer] = (parameter_count, weakref.WeakSet(renormalizing))
+    return known[1]
+
+
+def _with_subclasses(cls: type[object]) -> Iterator[type[object]]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _with_subclasses(subclass)
