@@ -109,7 +109,8 @@ async def train(root, steps, every, device):
             previous = step, metrics
 
             if step % every == 0 or step == steps:
-                await checkpoints.save(step, {name: part.state_dict() for name, part in parts.items()})
+                state = {name: part.state_dict() for name, part in parts.items()}
+                await checkpoints.save(step, state, changed_by=parts["optimizer"])
                 if exporting is not None:
                     await exporting
                 exporting = at.save(model.state_dict(), f"{root}/weights.safetensors")

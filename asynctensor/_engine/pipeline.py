@@ -131,8 +131,8 @@ class Pipeline:
         return piece, round_up(piece, block_bytes)
 
     def window_for(self, store: Endpoint) -> int | None:
-        """A chunk that waits for direct I/O holds no lane, so more of them are in flight."""
-        if store.direct and not self.is_quiet:
+        """A chunk that waits for a disk holds no lane, so more of them are in flight."""
+        if (store.direct or store.is_cold) and not self.is_quiet:
             return DISK_QUEUE + self.window
         return store.window
 

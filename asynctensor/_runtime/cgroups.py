@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 
 ROOT = "/sys/fs/cgroup"
+_HOST_SHARE = 3 / 4  # of what is available; arbitrary, since running out on the host kills the process
 MEMBERSHIP = "/proc/self/cgroup"
 
 # Version 2 comes first in each.
@@ -63,3 +64,9 @@ def _numbers(group: str, names: tuple[str, ...]) -> list[int]:
 def _text(path: str) -> str:
     with open(path) as file:
         return file.read()
+
+
+def spare_on_host(proc: str = "/proc", groups: str = ROOT) -> float:
+    """Within the limits of this process's control group and those above it."""
+    available = read_counts(f"{proc}/meminfo").get("MemAvailable:", math.inf) * 1024
+    return min(available, available_memory(groups, f"{proc}/self/cgroup")) * _HOST_SHARE

@@ -35,6 +35,7 @@ class Endpoint:
     patience = math.inf  # see `Job.patience`
     keeps_buffers = False  # it may touch a buffer after its call has ended, so it never gets the caller's memory
     direct = False  # it goes around the page cache, if address and offset agree modulo a page
+    is_cold = False  # whether its reads wait for a disk, and so need a deep queue
     piece_bytes: int | None = None  # how much to move per call, where the usual chunk does not suit
     window: int | None = None  # how many calls to keep in flight, likewise
 
@@ -51,6 +52,12 @@ class Source(Endpoint, ABC):
     @abstractmethod
     async def read_into(self, offset: int, views: Sequence[memoryview], halt: Future[None]) -> None:
         """Fill `views`, one after another. Raise Halted rather than wait for a peer once `halt` is done."""
+
+    def expect(self, nbytes: int, on_host: int) -> None:
+        """Learn that a job will read `nbytes` in all, of this source and others, and keep `on_host` of them."""
+
+    async def fetch(self, offset: int, nbytes: int) -> None:
+        """Wait, without holding a lane, until `read_into` will find this range at hand."""
 
     def prefers_direct(self, offset: int, nbytes: int) -> bool:
         return False

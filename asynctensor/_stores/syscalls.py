@@ -11,14 +11,18 @@ from contextlib import contextmanager, suppress
 
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _IOV_MAX = 1024
+_HUGE_PAGE = 2 << 20
+_MADV_POPULATE_READ = 22  # Linux 5.14 and later
 _MEMORY_FILESYSTEMS = (0x01021994, 0x858458F6)  # tmpfs and ramfs, by their statfs magic numbers
 _LINUX = sys.platform == "linux"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _quick_libc = ctypes.PyDLL(None)  # keeps the GIL, for calls that never wait
-_quick_libc.mmap.restype = ctypes.c_ssize_t
-_quick_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-_quick_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+for _each in (_libc, _quick_libc):
+    _each.mmap.restype = ctypes.c_ssize_t
+    _each.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+    _each.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _quick_libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
 
 
@@ -105,6 +109,24 @@ def reserve(descriptor: int, nbytes: int) -> None:
 def is_in_memory(descriptor: int) -> bool:
     statfs = (ctypes.c_ulong * 32)()
     return _LINUX and _libc.fstatfs(descriptor, statfs) == 0 and statfs[0] & 0xFFFFFFFF in _MEMORY_FILESYSTEMS
+
+
+def fill_cache(descriptor: int, offset: int, nbytes: int) -> None:
+    """Bring a range into the page cache, and wait for that. It is a hint, so a read must still follow.
+
+    A mapping that is advised as huge gets the cache's largest pages, which cost the least to fill and to copy from.
+    """
+    start = offset - offset % _HUGE_PAGE
+    length = offset + nbytes - start
+    address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start) if _LINUX else -1
+    is_filled = False
+    if address != -1:
+        _libc.madvise(address, length, mmap.MADV_HUGEPAGE)
+        is_filled = not _libc.madvise(address, length, _MADV_POPULATE_READ)
+        _libc.munmap(address, length)
+    if not is_filled and hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, nbytes, os.POSIX_FADV_WILLNEED)
 
 
 def cached_samples(descriptor: int, size: int, count: int) -> list[bool]:

@@ -12,6 +12,9 @@ import safetensors.numpy
 import torch
 
 import asynctensor as at
+from asynctensor._runtime import cgroups
+from asynctensor._stores import syscalls
+from benchmarks.measure import evict
 from tests.support import KIB, MIB, assert_same, noise, run_python, skip_without_direct_io, ways
 
 TREE = {
@@ -137,3 +140,26 @@ def test_forks_during_a_load_lose_no_byte(path):
     """
     done = run_python(code, path)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("spare", "fits"), [(1 << 40, True), (40 * MIB, False)])
+def test_a_cold_file_goes_through_the_cache_if_that_has_room_beside_the_results(path, monkeypatch, spare, fits):
+    skip_without_direct_io(path.parent)
+    at.configure(direct_io="auto")
+    monkeypatch.setattr(cgroups, "spare_on_host", lambda: spare)
+    fetched, fill = [], syscalls.fill_cache
+    monkeypatch.setattr(syscalls, "fill_cache", lambda *args: (fetched.append(args[2]), fill(*args)))
+    evict(path)
+    with open(path, "rb") as file:
+        if all(syscalls.cached_samples(file.fileno(), path.stat().st_size, 4)):
+            pytest.skip("this filesystem keeps its files in memory")
+    with at.trace(trace := path.with_name("trace")):
+        assert_is_the_tree(at.load(path).result())
+    assert any(way.startswith("direct") for way in ways(trace, "read")) != fits
+    assert (sum(fetched) > 16 * MIB) == fits
+
+
+def test_fetching_past_the_end_of_a_file_is_harmless(path):
+    with open(path, "rb") as file:
+        syscalls.fill_cache(file.fileno(), path.stat().st_size - 10, 8 * MIB)
+        assert len(file.read()) == path.stat().st_size

@@ -111,6 +111,8 @@ class _Plan:
         self._reach = list(accumulate(map(itemgetter(1), self._converted), max))  # the furthest end so far
         self._places = distinct(targets.plain.places + [each[2].place for each in self._converted])
         self._devices = [place for place in self._places if not place.is_host]
+        total = pipeline.job.total_bytes
+        source.expect(total, on_host=0 if self._devices else total)
         self._piece_bytes, self._chunk_bytes = pipeline.piece_and_chunk_bytes(source, digests)
 
     def wanted_ranges(self) -> Iterator[tuple[int, int]]:
@@ -211,6 +213,8 @@ class _Plan:
         plain, converted = self._wanted(low, high)
         ranges = self._ranges(low, high, plain, converted, whole=hasher is not None)
         direct = len(ranges) == 1 and self._source.prefers_direct(ranges[0][0], ranges[0][1] - ranges[0][0])
+        if len(ranges) == 1 and not direct:
+            await self._source.fetch(ranges[0][0], ranges[0][1] - ranges[0][0])
         views = None if direct or converted else self._views_in_place(low, high, plain)
         if views:
             began = tracing.now()

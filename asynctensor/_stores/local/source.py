@@ -1,4 +1,7 @@
-"""Read a local file: through the page cache where it is cached, and around it where it is not."""
+"""Read a local file through the page cache, so that workers, ranks and restarts share one read of the disk.
+
+What is not cached yet is first fetched there, many pieces at a time. What would not fit is read around the cache.
+"""
 
 import errno
 import mmap
@@ -7,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from asynctensor._runtime import cgroups
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.settings import MIB, settings
 from asynctensor._runtime.tasks import call
@@ -35,8 +39,15 @@ class LocalSource(Source):
         self._cached = [mode != "on"]
         if mode == "auto" and self.size >= 4 * _SMALLEST_DIRECT_READ:
             self._cached = syscalls.cached_samples(descriptor, self.size, _CACHE_SAMPLES)
+        self._may_use_cache = mode != "on"
         self._direct = None if all(self._cached) else syscalls.reopen_direct(descriptor, os.O_RDONLY)
         self.direct = self._direct is not None
+        self.is_cold = not all(self._cached)
+
+    def expect(self, nbytes: int, on_host: int) -> None:
+        needed = max(self.size, nbytes) + on_host
+        if self.direct and self._may_use_cache and needed <= cgroups.spare_on_host():
+            self.direct = False
 
     def read(self, offset: int, nbytes: int) -> bytes:
         data = bytearray(nbytes)
@@ -52,9 +63,22 @@ class LocalSource(Source):
                 raise self.cut_short(min(offset + count, os.fstat(descriptor).st_size), offset + needed)
 
     def prefers_direct(self, offset: int, nbytes: int) -> bool:
-        if not self.direct or nbytes < self._smallest_direct:
+        return self.direct and self._is_on_disk(offset, nbytes)
+
+    def _is_on_disk(self, offset: int, nbytes: int) -> bool:
+        """Whether this is a long read, of a part that was not cached when the file was opened."""
+        if nbytes < self._smallest_direct:
             return False
-        return not self._cached[(offset + nbytes // 2) * len(self._cached) // (self.size + 1)]
+        middle = min(offset + nbytes // 2, self.size)
+        return not self._cached[middle * len(self._cached) // (self.size + 1)]
+
+    async def fetch(self, offset: int, nbytes: int) -> None:
+        if self.is_cold and self._is_on_disk(offset, nbytes):
+            await call(disks, self._fetch, offset, nbytes)
+
+    def _fetch(self, offset: int, nbytes: int) -> None:
+        with self._opened() as descriptor:
+            syscalls.fill_cache(descriptor, offset, nbytes)
 
     async def read_direct(self, offset: int, views: Sequence[memoryview], needed: int) -> None:
         return await call(disks, self._read_direct, offset, views, needed)
