@@ -19,7 +19,7 @@ T = TypeVar("T")
 _OPTIONS = ("token", "cache_dir", "endpoint", "local_files_only")
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _NAME = re.compile(
-    rf"(?:(?P<kind>dataset|space)s/)?(?P<repo>{_PART}/{_PART})"
+    rf"(?:(?P<kind>model|dataset|space|kernel)s/)?(?P<repo>{_PART}/{_PART})"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?",
     re.ASCII,
 )
@@ -42,6 +42,8 @@ def locate_url(url: str, storage_options: Mapping[str, Any] | None) -> Location:
     rest = url.partition("://")[2]
     if re.match(r"[^/]*:[^/]*@", rest) or "?" in rest:  # without the rest, which may hold a secret
         raise ValueError("hf:// names hold no login or query; give a token as storage_options or as HF_TOKEN")
+    if rest.startswith("buckets/"):
+        raise ValueError(f"{url} is in a bucket of the hub, and only repositories can be read; download it first")
     found = _NAME.fullmatch(rest)
     path = (found["path"] or "").removesuffix("/") if found else ""
     if not found or re.search(r"--|\.\.", found["repo"]) or (path and {"", ".", ".."} & set(path.split("/"))):
@@ -82,12 +84,14 @@ class _Repository:
         return [each.relative_to(folder).as_posix() for each in folder.rglob("*") if each.is_file()]
 
     def _files_on_hub(self) -> list[str]:
+        """`repo_info` may leave files out. But it takes a timeout, and gives the commit that all pages then show."""
         from huggingface_hub import HfApi
+        from huggingface_hub.hf_api import RepoFile
 
         api = HfApi(endpoint=self._options.get("endpoint"), token=self._options.get("token"))
         which = {key: self._options[key] for key in ("repo_id", "repo_type", "revision")}
-        info: Any = api.repo_info(**which, timeout=_LIST_SECONDS)
-        return [each.rfilename for each in info.siblings or ()]
+        which["revision"] = api.repo_info(**which, timeout=_LIST_SECONDS).sha
+        return [each.path for each in api.list_repo_tree(**which, recursive=True) if isinstance(each, RepoFile)]
 
     def fetch(self, path: str) -> str:
         from huggingface_hub import hf_hub_download

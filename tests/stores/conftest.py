@@ -3,6 +3,7 @@ import uuid
 
 import pytest
 
+from asynctensor._stores.remote.server import server_at
 from tests.stores.servers import Proxy, WebServer, s3_server
 
 
@@ -32,6 +33,7 @@ def folder(bucket):
 
 @pytest.fixture
 def proxy(s3):
+    server_at.cache_clear()  # an earlier proxy may have had this port
     with Proxy(s3) as server:
         yield server
 

@@ -37,14 +37,17 @@ class Hub(Server):
         if request.headers.get("authorization", f"Bearer {TOKEN}") != f"Bearer {TOKEN}":
             return Reply(401, headers={"x-error-message": "Invalid credentials in Authorization header"})
         path = urlsplit(request.target).path
-        found = re.fullmatch(r"(?:/api/models)?/org/name(?:/(?:revision|resolve)/([^/]+))?(?:/(.+))?", path)
+        found = re.fullmatch(r"(?:/api/models)?/org/name(?:/(?:revision|resolve|tree)/([^/]+))?(?:/(.+))?", path)
         if not found:
             return Reply(404 if "authorization" in request.headers else 401, headers={"x-error-code": "RepoNotFound"})
         revision = unquote(found[1] or "main")
         if (files := self.commits.get(commit := self.revisions.get(revision, revision))) is None:
             return Reply(404, headers={"x-error-code": "RevisionNotFound"})
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files.items()]
+            return Reply(200, json.dumps([*tree, {"type": "directory", "path": "vae", "oid": commit}]).encode())
         if path.startswith("/api"):
-            info = {"id": "org/name", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": "org/name", "sha": commit, "siblings": []}  # the real hub cuts them short
             return Reply(200, json.dumps(info).encode())
         data = files[unquote(found[2])]
         return Reply(200, data, {"x-repo-commit": commit, "etag": f'"{hashlib.sha1(data).hexdigest()}"'})
@@ -77,7 +80,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_one_set_of_weights_is_fetched_once(hub):
-    assert hub.load("hf://org/name") == hub.load("hf://org/name@main/") == 1
+    assert hub.load("hf://org/name") == hub.load("hf://org/name@main/") == hub.load("hf://models/org/name") == 1
     shards = [f"model-0000{each}-of-00002.safetensors" for each in (1, 2)]
     assert hub.downloads() == [*shards, "model.safetensors.index.json"]
 

@@ -5,16 +5,18 @@ import os
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import lru_cache
+from operator import methodcaller
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from asynctensor._runtime.fork import after_fork
 from asynctensor._stores import descriptors
 from asynctensor._stores.base import FileState, Halted
-from asynctensor._stores.remote.errors import translated
+from asynctensor._stores.remote.errors import OddKey, translated
 from asynctensor._stores.remote.probe import probe
 from asynctensor._stores.remote.server import server_at, write_retries
 
@@ -32,6 +34,7 @@ _SECRET_WORDS = ("key", "secret", "token", "password", "authorization", "cookie"
 # obstore's default of 30 s covers the body too. A download may be long, so only silence ends it.
 _READ_TIMEOUTS = {"timeout": "7d", "read_timeout": "30s"}
 _WRITE_TIMEOUT = timedelta(minutes=5)  # a request is repeated with its first signature, which S3 takes for 15
+_HIDDEN_NAMES = (".metadata", ".asynctensor.claim")  # the only ones before "0" that are looked for in a listing
 
 
 def checked_options(storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -93,7 +96,8 @@ class Client:
         self.server = server_at((urlsplit(url).netloc if self.is_web else url, *self._endpoints))
         self.retries = options.get("retry_config")  # the caller's, which obstore then applies to reads too
 
-    def store(self, *, writing: bool) -> Any:
+    def store(self, *, writing: bool, in_parts: bool = False) -> Any:
+        """obstore repeats only the requests of an upload `in_parts`. It would repeat a 501 too, for minutes."""
         _Runtime.started = True
         given = _client_settings(self._variables) | self.options["client_options"]
         timeouts = {"timeout": _WRITE_TIMEOUT} if writing else _READ_TIMEOUTS
@@ -102,10 +106,15 @@ class Client:
             defaults["allow_http"] = True  # the caller wrote it out
         if self.is_web:  # each file has a store, and so idle connections, of its own
             defaults["pool_max_idle_per_host"] = str(max(1, descriptors.limit() // 128))
-        retries = write_retries(_WRITE_TIMEOUT) if writing else {"max_retries": 0}
-        if self.retries is not None:
-            retries = {"retry_timeout": retries["retry_timeout"], **self.retries} if writing else self.retries
+        if self.retries is None:
+            retries = write_retries(_WRITE_TIMEOUT) if in_parts else {"max_retries": 0}
+        elif writing:
+            retries = {"retry_timeout": write_retries(_WRITE_TIMEOUT)["retry_timeout"], **self.retries}
+        else:
+            retries = self.retries
         options = self.options | {"client_options": defaults | given, "retry_config": retries}
+        if self.url.startswith("s3") and not any("bulk_delete" in key.lower() for key in self._variables | options):
+            options["disable_bulk_delete"] = True  # we remove one key at a time, and some stores lack the bulk call
         return _store_for(_Recipe(self.url, _frozen([options, self._variables]), options))
 
     def secrets(self) -> Iterator[str]:
@@ -133,7 +142,7 @@ class RemoteObject:
         closed: threading.Event | None = None,
         *,
         first: bool = False,
-        short_reply: tuple[int, ...] = (),
+        short_reply: tuple[int, ...] = (errno.EPROTO,),
     ) -> T:
         """All that only reads goes through here. Once `closed` is set, it raises Halted rather than try again."""
         client, closed = self.client, closed or self._never
@@ -165,22 +174,59 @@ class RemoteObject:
     def get(self, **options: object) -> Any:
         return self.guarded(lambda: self.client.store(writing=False).get(self.path, options=options))
 
-    def put(self, data: bytes | Iterator[bytes], **options: object) -> None:
-        self.guarded(lambda: self.client.store(writing=True).put(self.path, data, **options))
+    def put(self, data: bytes, **options: object) -> None:
+        self._change(lambda store: store.put(self.path, data, use_multipart=False, **options))
+
+    def put_in_parts(self, pieces: Iterator[bytes], part_bytes: int, at_once: int) -> None:
+        options = {"use_multipart": True, "chunk_size": part_bytes, "max_concurrency": at_once}
+        self.guarded(lambda: self.client.store(writing=True, in_parts=True).put(self.path, pieces, **options))
 
     def delete(self) -> None:
-        self.guarded(lambda: self.client.store(writing=True).delete(self.path))
+        self._change(lambda store: store.delete(self.path))
+
+    def _change(self, request: Callable[[Any], object]) -> None:
+        """Repeat a write of one request through an outage. It takes no turn among the reads, which it could stall."""
+        self.guarded(lambda: None)  # as in `patiently`
+        self.client.server.patiently(
+            lambda: self.guarded(lambda: request(self.client.store(writing=True))),
+            lambda: 0.0,
+            self._never,
+            first=False,
+            through_outage=self.client.retries is None,
+            short_reply=(errno.EPROTO,),
+        )
 
     def states_inside(self) -> dict[str, FileState | None]:
-        def listing() -> Any:
-            return self.client.store(writing=False).list_with_delimiter(self.path or None)
-
-        found = self.patiently(lambda: self.guarded(listing))
+        prefix = self.path and f"{self.path}/"
+        try:
+            found = self._ask(lambda store: store.list_with_delimiter(self.path or None))
+        except OddKey as error:
+            if error.key >= f"{prefix}0":
+                raise
+            return self._states_past_odd_keys(prefix)
         states: dict[str, FileState | None] = dict.fromkeys(found["common_prefixes"])
         for each in found["objects"]:
             states[each["path"]] = FileState(each["size"], each["e_tag"])
         states.pop(self.path, None)  # a marker of the folder itself
         return {path.rpartition("/")[2]: state for path, state in states.items()}
+
+    def _states_past_odd_keys(self, prefix: str) -> dict[str, FileState | None]:
+        """A key such as run//log or run/./log fails the page that holds it. Those sort before every digit and letter.
+
+        So this lists from there on, which obstore can do only through all the folders below.
+        """
+        found = self._ask(lambda store: store.list(self.path or None, offset=f"{prefix}0").collect())
+        for name in _HIDDEN_NAMES:
+            with suppress(FileNotFoundError):
+                found.append(self._ask(methodcaller("head", prefix + name)))
+        states: dict[str, FileState | None] = {}
+        for each in found:
+            name, is_deeper, _ = each["path"].removeprefix(prefix).partition("/")
+            states[name] = None if is_deeper else FileState(each["size"], each["e_tag"])
+        return states
+
+    def _ask(self, request: Callable[[Any], T]) -> T:
+        return self.patiently(lambda: self.guarded(lambda: request(self.client.store(writing=False))))
 
 
 def _is_web(url: str) -> bool:

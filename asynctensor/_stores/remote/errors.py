@@ -41,6 +41,19 @@ _FAULTS = (
     (r"kind: (Connect|Request|Interrupted)\b", errno.ECONNRESET, "The connection failed, or ended before a reply"),
 )
 _PASSING = (errno.ECONNREFUSED, errno.ECONNRESET, errno.ETIMEDOUT, errno.EHOSTUNREACH)
+# The service's own code says more than the status, which is 400 for these.
+_ERRNO_OF_CODE = {
+    "NotImplemented": errno.ENOSYS,
+    "RequestTimeout": errno.ETIMEDOUT,
+    "IncompleteBody": errno.ECONNRESET,
+}
+_ODD_KEY = re.compile(r'Path "(.*?)" contained empty path segment|Error parsing Path "(.*?)": ', re.DOTALL)
+
+
+class OddKey(OSError):
+    """A listing met a key that obstore has no name for, and so gave nothing."""
+
+    key = ""
 
 
 def status_of(error: OSError) -> int | None:
@@ -51,7 +64,7 @@ def status_of(error: OSError) -> int | None:
 def is_passing(error: OSError) -> bool:
     """Whether an outage or a rate limit would cause it."""
     status = status_of(error)
-    if status is None:
+    if status is None or status == 400:
         return error.errno in _PASSING
     return status in (408, 429) or (status >= 500 and status not in (501, 507))
 
@@ -77,10 +90,19 @@ def _replacement(error: Exception, name: str, secrets: Iterable[str]) -> Excepti
     if status := _STATUS.search(text):
         detail = f" ({code[1]})" if (code := _SERVICE_CODE.search(text)) else ""
         message = f"The server answered {status[1]}{status[2].rstrip()}{detail}"
-        refusal = OSError(_ERRNO_OF_STATUS.get(int(status[1]), errno.EIO), message, name)
+        number = _ERRNO_OF_STATUS.get(int(status[1]), errno.EIO)
+        if code is not None:
+            number = _ERRNO_OF_CODE.get(code[1], number)
+        refusal = OSError(number, message, name)
         # A class of our own would lose the one that OSError picks by the errno, such as FileNotFoundError.
         refusal.status = int(status[1])  # type: ignore[attr-defined]
         return refusal
+    if found := _ODD_KEY.search(text):
+        key = found[1] or found[2]
+        problem = "has an empty, '.' or '..' part, or a control character"
+        odd = OddKey(errno.EILSEQ, f"The key {key!r:.300} {problem}, and obstore cannot handle it; rename it", name)
+        odd.key = key
+        return odd
     for pattern, number, message in _FAULTS:
         if re.search(pattern, text):
             return OSError(number, message, name)

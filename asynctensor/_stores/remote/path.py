@@ -18,7 +18,7 @@ from asynctensor._stores.remote.source import open_object
 
 _WEB_SCHEMES = ("https", "http")
 _WEB_OPTIONS = ("client_options", "retry_config")
-_CONDITIONAL_TRIES = 3  # obstore does not repeat a conditional write that got no reply
+_CONDITIONAL_TRIES = 4  # each spelling of the tag twice
 
 
 def locate_url(url: str, storage_options: Mapping[str, Any] | None) -> Location:
@@ -88,7 +88,7 @@ class BucketPath(Location):
         return RemoteSink(self._object, size)
 
     def write_bytes(self, data: bytes, *, durable: bool) -> None:
-        self._object.put(data, use_multipart=False)
+        self._object.put(data)
 
     def read_versioned(self, limit: int) -> tuple[bytes, object]:
         def read() -> tuple[bytes, object]:
@@ -103,14 +103,17 @@ class BucketPath(Location):
         return self._object.patiently(read)
 
     def write_if(self, version: object, data: bytes, *, durable: bool) -> bool:
+        server = self._client.server
+        condition = "create" if version is None else "update"
+        is_bare = server.wants_bare_tags
         tries = 0
-        while not isinstance(version, bytes):  # as it is where the server gives no tags
+        while not isinstance(version, bytes) and condition not in server.lacks_conditions:  # bytes, if it has no tags
             try:
-                self._object.put(data, use_multipart=False, mode=version or "create")
-                return True
+                self._object.put(data, mode=_put_mode(version, is_bare))
             except OSError as error:
                 tries += 1
                 if error.errno == errno.ENOSYS:
+                    server.lacks_conditions.add(condition)
                     break
                 is_conflict = error.errno in (errno.ESTALE, errno.EEXIST, errno.ENOENT) or status_of(error) == 409
                 if not is_conflict and error.errno not in (errno.ETIMEDOUT, errno.ECONNRESET):
@@ -120,6 +123,12 @@ class BucketPath(Location):
                     return found == data  # a request that got no reply may have taken effect
                 if tries == _CONDITIONAL_TRIES:
                     raise
+                if error.errno == errno.ESTALE:  # Ceph refuses its own tag unless the quotes are taken off
+                    is_bare = not is_bare
+            else:
+                if condition == "update":
+                    server.wants_bare_tags = is_bare
+                return True
         return super().write_if(version, data, durable=durable)
 
     def list(self) -> list[str]:
@@ -133,6 +142,15 @@ class BucketPath(Location):
     def remove(self) -> None:
         with suppress(FileNotFoundError):
             self._object.delete()
+
+
+def _put_mode(version: object, is_bare: bool) -> object:
+    """obstore's condition for a write over this version."""
+    if not isinstance(version, dict):
+        return "create"
+    if is_bare and "e_tag" in version:
+        return version | {"e_tag": version["e_tag"].removeprefix("W/").strip('"')}
+    return version
 
 
 class WebPath(Location):

@@ -43,6 +43,9 @@ class Server:
     def __init__(self) -> None:
         self.reads = threading.Semaphore(max(4, descriptors.limit() // 8))
         self.uploads = threading.Semaphore(max(2, descriptors.limit() // 32))  # most have two connections
+        # What conditional writes have shown of it.
+        self.lacks_conditions: set[str] = set()  # "create" and "update"
+        self.wants_bare_tags = False
         self._has_answered = False
         self._asking = threading.Lock()
         self._not_before = 0.0
@@ -57,7 +60,7 @@ class Server:
         through_outage: bool,
         short_reply: tuple[int, ...],
     ) -> T:
-        """Repeat a read through an outage, and a few times if it fails with one of the errnos in `short_reply`.
+        """Repeat a request through an outage, and a few times if it fails with one of the errnos in `short_reply`.
 
         A `first` read gives up early on what may be a mistyped address.
         """

@@ -1,5 +1,7 @@
 """Upload an object in parts. obstore pulls them from an iterator: its end completes the upload, an error aborts it."""
 
+import errno
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import ClassVar
@@ -11,12 +13,14 @@ from asynctensor._runtime.tasks import submit
 from asynctensor._runtime.threads import dedicated, unbounded
 from asynctensor._stores.base import SERVER_PATIENCE, Halted
 from asynctensor._stores.remote.client import RemoteObject
+from asynctensor._stores.remote.errors import is_passing, status_of
 from asynctensor._stores.sequence import SequentialSink, as_bytes
 
 _SMALLEST_PART_BYTES = 8 * MIB
 _MOST_PARTS = 10_000  # S3's limit, and the lowest of the three clouds'
 _BUDGET_BYTES = 128 * MIB  # for the parts in flight of all uploads
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 2, 8
+_KEPT_ATTEMPTS = 4
 _ABORT_SECONDS = 10.0  # after this, an abort that waits for a silent server goes on in the background
 _TURN_POLL_SECONDS = 0.5
 
@@ -48,7 +52,7 @@ class RemoteSink(SequentialSink):
     def _put(self) -> None:
         turns = self._remote.client.server.uploads
         while not turns.acquire(timeout=_TURN_POLL_SECONDS):
-            if self._verdict.done() and not self._verdict.result():
+            if self._is_aborted:
                 raise Halted
         try:
             self._put_in_turn()
@@ -58,14 +62,33 @@ class RemoteSink(SequentialSink):
     def _put_in_turn(self) -> None:
         part_bytes = part_bytes_for(self._size)
         if self._size <= part_bytes:
-            return self._remote.put(b"".join(self._pieces()), use_multipart=False)
+            return self._remote.put(b"".join(self._pieces()))
         free = _BUDGET_BYTES - sum(list(self._shares.values()))
         at_once = max(_FEWEST_AT_ONCE, min(_MOST_AT_ONCE, free // part_bytes))
         self._shares[self] = min(self._size, at_once * part_bytes)
         try:
-            self._remote.put(self._pieces(), use_multipart=True, chunk_size=part_bytes, max_concurrency=at_once)
+            if self._size <= at_once * part_bytes:  # its share holds all of it
+                self._put_kept(part_bytes, at_once)
+            else:
+                self._remote.put_in_parts(self._pieces(), part_bytes, at_once)
         finally:
             del self._shares[self]
+
+    def _put_kept(self, part_bytes: int, at_once: int) -> None:
+        """Keep the pieces, and start again after a passing fault that obstore does not repeat a request for."""
+        kept = self._pieces()
+        for attempt in range(1, _KEPT_ATTEMPTS + 1):
+            kept, pieces = itertools.tee(kept)
+            try:
+                return self._remote.put_in_parts(pieces, part_bytes, at_once)
+            except OSError as error:
+                is_missed = error.errno == errno.EPROTO or (status_of(error) == 400 and is_passing(error))
+                if not is_missed or attempt == _KEPT_ATTEMPTS or self._is_aborted:
+                    raise
+
+    @property
+    def _is_aborted(self) -> bool:
+        return self._verdict.done() and not self._verdict.result()
 
     def _pieces(self) -> Iterator[bytes]:
         """Runs on the upload's thread."""

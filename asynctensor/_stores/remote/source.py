@@ -32,7 +32,7 @@ def open_object(remote: RemoteObject) -> Source:
         return _RangedSource(remote, remote.get(range=(0, _HEAD_BYTES)))
 
     try:
-        return remote.patiently(read_head, first=True, short_reply=(errno.EPROTO,))
+        return remote.patiently(read_head, first=True)
     except OSError as error:
         if error.errno not in (errno.ESPIPE, errno.ERANGE):  # an empty object has no range to give
             raise
@@ -120,8 +120,11 @@ class _RangedSource(_RemoteSource):
         if self.size < 64 * MIB:  # too few pieces to fill the window
             self._request_bytes = 2 * MIB if self.size >= 32 * MIB else MIB
         tag, version_id = first_reply.meta["e_tag"], first_reply.meta["version"]
-        # A web server may redirect to another, with other tags, so there only the replies are compared.
-        self._pins: list[dict[str, str]] = [{"if_match": tag} if tag and not remote.client.is_web else {}]
+        # A web server may redirect to another, with other tags, and a weak tag never matches. Then only the replies
+        # are compared.
+        self._pins: list[dict[str, str]] = [{}]
+        if tag and not tag.startswith("W/") and not remote.client.is_web:
+            self._pins = [{"if_match": tag}]
         if version_id not in (None, "null"):  # asking by id takes a further permission, so it comes second
             self._pins.append({"version": version_id})
         self._head = self._body(first_reply, 0, min(self.size, _HEAD_BYTES))
