@@ -45,8 +45,8 @@ def disk_bytes():
     return int(open("/proc/self/io").read().split("read_bytes:")[1].split()[0])
 
 def work(rank):
-    def quarter(name, info):
-        return slice(rank * info.shape[0] // 4, (rank + 1) * info.shape[0] // 4)
+    def quarter(name, shape):
+        return slice(rank * shape[0] // 4, (rank + 1) * shape[0] // 4)
 
     own = ours(slices=quarter) if is_sliced == "True" else load
     barrier.wait()

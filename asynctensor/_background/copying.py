@@ -5,7 +5,6 @@ wait at the fence. With `changed_by`, that holds only for the *early* arrays. Th
 as quiet background work, and an optimizer's step waits for them as it does for any job that reads its tensors.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress, count
@@ -62,7 +61,6 @@ class Copying:
             work = partial(self._copy_and_fence, copies, originals, self.sources, end_stall)
             return await _run_part(job, events, copies, work)
 
-        job.patience = math.inf  # no store is involved yet, so a step can wait however long this takes
         if self._early is not None:
             is_deferred = list(map(self._deferred.__contains__, rows))
             now = list(compress(count(), map(not_, is_deferred)))

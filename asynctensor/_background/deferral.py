@@ -23,7 +23,7 @@ ADVICE = (
     "wait for the second transfer's `released` before any other change, or save without changed_by"
 )
 
-# For each optimizer: how many parameters it had at the search, and the embeddings with a `max_norm` that were found.
+# For each optimizer: how many parameters it had at the search, and the embeddings that were found.
 _embeddings: weakref.WeakKeyDictionary[Any, tuple[int, weakref.WeakSet[Any]]] = weakref.WeakKeyDictionary()
 
 
@@ -53,7 +53,9 @@ def deferred_rows(captured: Captured, optimizers: list[Any]) -> set[int]:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         tensors = plain_tensors([*parameters, *state_of(optimizer)])
         owned.update(zip(map(pointer_of, tensors), map(attrgetter("nbytes"), tensors), strict=True))
-        renormalized += [each.weight for each in _renormalizing_embeddings(optimizer, len(parameters))]
+        for embedding in _all_embeddings(optimizer, len(parameters)):
+            if getattr(embedding, "max_norm", None) is not None:
+                renormalized += embedding.parameters()
     for pointer in map(pointer_of, plain_tensors(renormalized)):
         owned.pop(pointer, None)
 
@@ -64,15 +66,14 @@ def deferred_rows(captured: Captured, optimizers: list[Any]) -> set[int]:
     return set(compress(rows, map(le, pick(regions.sizes, rows), room)))
 
 
-def _renormalizing_embeddings(optimizer: Any, parameter_count: int) -> Iterable[Any]:
+def _all_embeddings(optimizer: Any, parameter_count: int) -> Iterable[Any]:
     """Nothing leads from a parameter to its module, so the collector finds them. That is slow, and is done once."""
     known = _embeddings.get(optimizer)
     if known is None or known[0] != parameter_count:
         nn = sys.modules["torch"].nn
         classes = (*_with_subclasses(nn.Embedding), *_with_subclasses(nn.EmbeddingBag))
         modules = [each for each in gc.get_referrers(*classes) if type(each) in classes]
-        renormalizing = [each for each in modules if vars(each).get("max_norm") is not None]
-        known = _embeddings[optimizer] = (parameter_count, weakref.WeakSet(renormalizing))
+        known = _embeddings[optimizer] = (parameter_count, weakref.WeakSet(modules))
     return known[1]
 
 

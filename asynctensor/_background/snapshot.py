@@ -9,6 +9,7 @@
 An array that found no memory is *streamed*: the writer reads it where it lies, and calls `release` after that.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ class Snapshot:
         self.rows: list[int] = []  # the others, without the rows of stored objects
         self.events: list[Event] = []  # what a reader of streamed arrays must follow
         self._previous = {name: Future[Mapping[str, Any]]() for name in self.objects}
+        self._patience = math.inf  # the job's own, which holds again if the store reads the caller's arrays
         self._end_stall: Callable[[], None] = lambda: None
 
     @property
@@ -68,6 +70,8 @@ class Snapshot:
         for name, future in self._previous.items():
             future.set(previous.get(name, {}))
         await source.complete(job)
+        # Allocating and copying involve no store, so an optimizer's step can wait however long they take.
+        self._patience, job.patience = job.patience, math.inf
         if self._copying is not None and self._copying.needs_no_stall:
             self._end_stall()
         self.ties = source.entries.ties()
@@ -76,6 +80,8 @@ class Snapshot:
     async def copy(self, pipeline: Pipeline, copies: Copies) -> Payload:
         """Fill `copies`, and give what is to be stored: copies, or where there are none, the caller's own arrays."""
         job, source = pipeline.job, self.source
+        if copies.is_streamed:
+            job.patience = self._patience
         job.check()
         job.watch.check_if_due()
         self.events = [*pipeline.events, *source.events]  # allocating on a device has added to the latter

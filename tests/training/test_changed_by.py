@@ -9,10 +9,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import asynctensor as at
-from asynctensor._background import host_memory
+from asynctensor._background import SnapshotMemory, host_memory
 from asynctensor._background.copying import Copying
 from asynctensor._runtime.tasks import call
 from asynctensor._runtime.threads import unbounded
+from asynctensor._stores.local.path import LocalPath
 from asynctensor.integrations import dcp
 from tests.devices.holding import held
 from tests.support import MIB
@@ -174,6 +175,17 @@ def test_without_a_snapshot_the_step_waits_for_the_write(tmp_path, others):
         state["other"] += 1
         optimizer.step()
     assert not any(each.any() for each in ckpt.restore().result(60)[1].values())
+
+
+def test_a_step_outwaits_a_slow_allocation_although_the_store_has_little_patience(tmp_path, monkeypatch):
+    assign = SnapshotMemory.assign
+    monkeypatch.setattr(SnapshotMemory, "assign", lambda *args: time.sleep(0.3) or assign(*args))
+    monkeypatch.setattr(LocalPath, "patience", 0.05)
+    parameter, optimizer = weights()
+    with at.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, {"weight": parameter.detach()}, changed_by=optimizer).result(60)
+        optimizer.step()
+    assert not ckpt.restore().result(60)[1]["weight"].any()
 
 
 def test_one_snapshot_serves_a_whole_run(ckpt, monkeypatch):
