@@ -1,97 +1,96 @@
-"""Run a model's layers from disk through a device that is too small to hold them all.
+"""Generate tokens with GPT-2 on a device that is too small for its layers, by streaming them from the model's file.
 
-While one layer computes, the next is read and the one before is written back, so the device needs room for three.
+While one layer computes, the next is read. Nothing is written back, since the weights do not change.
 
-    python examples/offload.py                  # a simulated device with room for three layers
+    python examples/offload.py                  # a simulated device, with room for three of the six layers
     python examples/offload.py --place cuda:0
 """
 
 import argparse
-import asyncio
-import tempfile
-import time
+import sys
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from transformers import GPT2LMHeadModel
 
 import asynctensor as at
 
-LAYERS_ON_DEVICE = 3
+PROMPT = [464, 3139, 286, 4881, 318]  # token numbers
 
 
-def make_layer(index, width):
-    generator = np.random.default_rng(index)
-    weight = generator.standard_normal((width, width), np.float32) / np.float32(width**0.5)
-    return {"weight": weight, "bias": generator.standard_normal(width, np.float32)}
+class StreamedLayers:
+    """Gives each layer its weights just before it runs, and takes them away afterwards."""
+
+    def __init__(self, model, file, place):
+        self.file = file
+        self.place = place
+        self.stream = None
+        self.layers = model.transformer.h
+        prefix = "transformer.h" if "transformer.wte.weight" in file else "h"
+        self.names = [name for name, _ in self.layers[0].named_parameters()]
+        self.keys = [f"{prefix}.{index}.{name}" for index in range(len(self.layers)) for name in self.names]
+        for layer in self.layers:
+            self.drop(layer)
+            layer.register_forward_pre_hook(self.fill)
+            layer.register_forward_hook(self.drop)
+
+    def fill(self, layer, _):
+        if layer is self.layers[0]:
+            self.stream = self.file.stream(self.place, keys=self.keys)
+        tensors = [tensor for _, tensor in islice(self.stream, len(self.names))]
+        if self.place.kind == "sim":  # it runs no kernels, so the host does its arithmetic
+            tensors = at.tensor_copy(tensors, "cpu", framework="torch").result()
+        layer.load_state_dict(dict(zip(self.names, tensors, strict=True)), strict=False, assign=True)
+
+    def drop(self, layer, *_):
+        empty = {name: parameter.to("meta") for name, parameter in layer.named_parameters()}
+        layer.load_state_dict(empty, strict=False, assign=True)
 
 
-def forward(xp, x, weight, bias):
-    return xp.tanh(x @ weight + bias)
+def generate(model, device, count):
+    """The likeliest tokens to follow the prompt."""
+    tokens = torch.tensor([PROMPT], device=device) % model.config.vocab_size
+    for _ in range(count):
+        with torch.no_grad():
+            logits = model(tokens, use_cache=False).logits
+        tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], dim=1)
+    return tokens.tolist(), logits.cpu()
 
 
-async def compute(layer, x):
-    place = layer["weight"].place
-    if place.kind == "cuda":
-        import cupy
+def main(options):
+    path = Path(options.model, "model.safetensors")
+    if not path.exists():
+        path = hf_hub_download(options.model, path.name)
+    model = GPT2LMHeadModel.from_pretrained(options.model).eval()
+    expected_tokens, expected_logits = generate(model, "cpu", options.tokens)
+    layer_bytes = sum(each.nbytes for each in model.transformer.h.parameters())
 
-        def on_gpu():
-            return forward(cupy, cupy.asarray(x), cupy.from_dlpack(layer["weight"]), cupy.from_dlpack(layer["bias"]))
+    place = at.Place(options.place)
+    device = options.place
+    if place.kind == "sim":
+        at.register_backend(at.SimBackend(memory=options.megabytes * 10**6))
+        device = "cpu"
+    with at.open(path) as file:
+        streamed = StreamedLayers(model, file, place)
+        for name, part in model.transformer.named_children():
+            if name != "h":
+                part.to(device)  # the embeddings and the last norm stay
+        tokens, logits = generate(model, device, options.tokens)
 
-        return await at.get_context(place).submit(on_gpu)
-    # A simulated device runs no kernels, so the host does its arithmetic.
-    arrays = await at.tensor_copy(layer, "cpu", framework="numpy")
-    return await at.get_context("cpu").submit(forward, np, x, arrays["weight"], arrays["bias"])
-
-
-async def put_on_disk(arrays, place, path):
-    """The layer's tensors are windows onto one buffer, so that it comes and goes as a whole."""
-    layer = await at.flatten(await at.tensor_copy(arrays, place, framework="tensor"))
-    await layer["weight"].base.offload(path)
-    return layer
-
-
-async def run(layers, paths, x):
-    buffers = [layer["weight"].base for layer in layers]
-    arriving, leaving = buffers[0].reload(), None
-    for index, layer in enumerate(layers):
-        await arriving
-        if index + 1 < len(layers):
-            arriving = buffers[index + 1].reload()
-        x = await compute(layer, x)
-        if leaving is not None:
-            await leaving  # makes room for the next reload
-        leaving = buffers[index].offload(paths[index])
-    await leaving
-    return await at.tensor_copy(x, "cpu", framework="numpy")
-
-
-async def main(options):
-    layer_bytes = 4 * options.width * (options.width + 1)
-    if at.Place(options.place).kind == "sim":
-        at.register_backend(at.SimBackend(memory=LAYERS_ON_DEVICE * layer_bytes))
-    x = expected = np.ones((8, options.width), np.float32)
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        paths = [Path(folder, f"layer{index}.safetensors") for index in range(options.layers)]
-        layers = []
-        for index, path in enumerate(paths):
-            arrays = make_layer(index, options.width)
-            expected = forward(np, expected, **arrays)
-            layers.append(await put_on_disk(arrays, options.place, path))
-        start = time.perf_counter()
-        result = await run(layers, paths, x)
-        seconds = time.perf_counter() - start
-    np.testing.assert_allclose(result, expected, atol=1e-3)
     print(
-        f"{options.layers} layers of {layer_bytes / 1e6:.3g} MB went through {options.place}, "
-        f"at most {LAYERS_ON_DEVICE} at a time, in {seconds:.3f} s"
+        f"{len(streamed.layers)} layers, of {layer_bytes / 1e6:.0f} MB together, went through {place} for each token."
     )
-    print("The output matches the model run in host memory.")
+    if tokens != expected_tokens or not torch.allclose(logits, expected_logits, atol=1e-2):
+        sys.exit("The output differs from that of the whole model!")
+    print(f"The {options.tokens} new tokens match those of the whole model.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 on the Hub, or its folder")
     parser.add_argument("--place", default="sim:0")
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--width", type=int, default=1024)
-    parser.add_argument("--folder", help="where the layers' files go; the default is the temporary folder")
-    asyncio.run(main(parser.parse_args()))
+    parser.add_argument("--megabytes", type=int, default=85, help="the memory of the simulated device")
+    parser.add_argument("--tokens", type=int, default=4)
+    main(parser.parse_args())

@@ -80,10 +80,17 @@ class Planner:
         return self.selects or self._slices is not None or self.like is not None
 
     def choose_tensors(self, catalog: Catalog) -> Chosen:
-        """The first step alone, for a verb that gives no tree. Only a key can then ask for what cannot be read."""
+        """The first step alone, in the order of the keys, for a verb that gives no tree.
+
+        Only a key can then ask for what cannot be read.
+        """
         if self._selection.has_keys:
             self._check_readable(catalog)
-        return choose(catalog, self._selection, self._slices, makes_objects=False)
+        chosen = choose(catalog, self._selection, self._slices, makes_objects=False)
+        order = self._selection.order_of(pick(catalog.table.names, chosen.rows), chosen.names)
+        chosen.names = pick(chosen.names, order)
+        chosen.rows = pick(chosen.rows, order)
+        return chosen
 
     def _check_readable(self, catalog: Catalog) -> None:
         wanted = None

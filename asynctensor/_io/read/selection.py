@@ -37,6 +37,7 @@ class Selection:
 
     def __init__(self, keys: str | Iterable[str] | None, rename: Rename | None) -> None:
         self._keys = _checked_keys(keys)
+        self._is_ordered = not isinstance(keys, set | frozenset)
         if rename is not None and not callable(rename):
             raise TypeError(f"rename must be a function from a name to another or None, not {rename!r}")
         self._rename = rename
@@ -74,6 +75,18 @@ class Selection:
         if self._keys is None and self.renames:
             values = self._all_values(skeleton, chosen, what)
         return chosen, values
+
+    def order_of(self, old_names: Sequence[str], new_names: Sequence[str]) -> list[int]:
+        """The positions of chosen tensors, sorted by the first key that matches each, and otherwise as they are."""
+        if self._keys is None or not self._is_ordered:
+            return list(range(len(new_names)))
+        rank_of = {key: rank for rank, key in enumerate(self._keys)}
+        ranks = []
+        for names in zip(old_names, new_names, strict=True):
+            keys = [name for name in names if name in self._exact]
+            keys += [key for name in names for key in self._patterns.matching(name)]
+            ranks.append(min(map(rank_of.__getitem__, keys)))
+        return sorted(range(len(ranks)), key=ranks.__getitem__)
 
     def _resolve_keys(
         self, keys: list[str], names: Sequence[str], new_names: Sequence[str | None], skeleton: Skeleton, what: str
