@@ -240,6 +240,15 @@ def copy_batch(
     return copy.start(None, is_private=is_private)
 
 
+def copy_at_once(src: Tree, out: Tree, *, is_private: bool = False) -> Transfer[Any]:
+    """As `tensor_copy`, between a device and pinned memory of ours, but queued whole instead of chunk by chunk.
+
+    So a stream can be ordered after it however busy the device is, and it goes on without the GIL.
+    """
+    copy = _Copy(src, None, out=out, streams=CallerStreams(follows_pinned=False))
+    return copy.start(None, is_private=is_private, at_once=True)
+
+
 def _capture_all(src: Tree, streams: CallerStreams) -> Captured:
     return capture(src, streams, keep_types=True, opens=Opens.STATES)
 
@@ -335,7 +344,7 @@ class _Copy:
         contexts = {*map(get_context, self._involved), *filter(None, [self._context])}
         return [context.wait() for context in contexts]
 
-    def start(self, progress: ProgressOption, *, is_private: bool = False) -> Transfer[Any]:
+    def start(self, progress: ProgressOption, *, is_private: bool = False, at_once: bool = False) -> Transfer[Any]:
         """The source `is_private` if it is memory of ours, which nobody will change."""
         source = self._source
         out = self._out
@@ -361,6 +370,7 @@ class _Copy:
             events=events,
             places=[each for each in self._involved if not each.is_host] or source.places,
             context=self._context,
+            snapshot=at_once,
             touches_pinned=not self._only_uploads_pinned(events),
         )
 

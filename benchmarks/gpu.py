@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,6 +24,7 @@ import asynctensor as at
 from asynctensor._cli import ceilings
 from asynctensor._devices.registry import backend_named
 from asynctensor._runtime.settings import round_up, usable_cpus
+from asynctensor.integrations.torch import move, offload_activations
 from benchmarks import checkpoint_cost, peers, training
 from benchmarks.comparison import CEILING
 from benchmarks.measure import GIB, KIB, MIB, Report, evict, in_turns, seconds_of_call
@@ -365,7 +366,66 @@ def neighbours(run, folder):
                 run.target(f"share of its speed kept by a thread that {name}", kept, at_least=0.95)
 
 
-HEADLINE = [lost, pinned, pageable, many, metrics, loads, saves, stall, backends]
+def activations(run, folder):
+    """The first half of the layers offload. They are wide, so that the link can keep up with their arithmetic."""
+    width, rows, dtype = (64, 8192, torch.float32) if run.small else (16384, 8192, torch.bfloat16)
+    layers = [torch.nn.Linear(width, width, device=GPU, dtype=dtype) for _ in range(2 if run.small else 16)]
+    model = torch.nn.Sequential(*(torch.nn.Sequential(layer, torch.nn.Tanh()) for layer in layers))
+    batch = torch.randn(rows, width, device=GPU, dtype=dtype)
+    half = len(model) // 2
+    held = {}
+    ways = {
+        "no offloading": nullcontext,
+        OURS: offload_activations,
+        "save_on_cpu": partial(torch.autograd.graph.save_on_cpu, pin_memory=True),
+    }
+
+    def step(name):
+        before = torch.cuda.memory_allocated()
+        with ways[name]():
+            hidden = model[:half](batch)
+        loss = model[half:](hidden).sum()
+        del hidden
+        held[name] = torch.cuda.memory_allocated() - before
+        loss.backward()
+        return layers[0].bias.grad
+
+    def check(name, gradient):
+        peers.check_equal(name, {"": gradient}, {"": expected})
+
+    for name in reversed(ways):  # this pins their memory, and ends with the plain step
+        model.zero_grad()
+        expected = step(name)
+    contenders = {name: partial(step, name) for name in ways}
+    nbytes = batch.nbytes * len(layers)
+    title = "a step that offloads half of its activations"
+    times = run.compare(title, contenders, nbytes, rounds=5, budget=20, before=lambda _: model.zero_grad(), check=check)
+    for name, nbytes in held.items():
+        run.row(name, f"{nbytes / 1e6:.0f} MB on the device after the forward pass")
+    if {OURS, "no offloading"} <= times.keys():
+        run.target("time added to a step", 100 * (times[OURS] / times["no offloading"] - 1), at_most=5, unit="%")
+
+
+def swap(run, folder):
+    state = run.state()
+    model = torch.nn.ParameterList(tensor.clone() for tensor in state.values())
+    there = torch.empty(run.nbytes, dtype=torch.uint8, device=GPU)
+    here = torch.empty_like(there, device="cpu", pin_memory=True)
+
+    def check(name, _):
+        peers.check_equal(name, dict(zip(state, (each.detach() for each in model), strict=True)), state)
+
+    contenders = {
+        OURS: lambda: (move(model, "pinned").result(), move(model, GPU).result()),
+        "module.to": lambda: model.to("cpu").to(GPU),
+        "the link": lambda: there.copy_(here.copy_(there, non_blocking=True), non_blocking=True),
+    }
+    contenders[OURS]()  # pins the memory
+    times = run.compare("a model to the host and back", contenders, 2 * run.nbytes, rounds=5, budget=20, check=check)
+    run.speedup("move over the link", times, "the link", at_least=0.9)
+
+
+HEADLINE = [lost, pinned, pageable, many, metrics, loads, saves, stall, activations, swap, backends]
 OTHERS = [shards, *map(other_workload, ("model", "huge", "small", "transposed")), tenfold, neighbours]
 
 

@@ -36,6 +36,7 @@ def load():
     module.device_count = lambda: 2
     module.current_device = torch.accelerator.current_device_index
     module._is_in_bad_fork = lambda: False
+    module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]  # recomputation asks
     module.manual_seed_all = lambda seed: None
     torch._register_device_module("lab", module)
 

@@ -13,7 +13,7 @@ MODULES = [
     ".integrations.dcp",
     ".integrations.lightning",
 ]
-MODULES += [".integrations.transformers"]
+MODULES += [".integrations.torch", ".integrations.transformers"]
 ONLY_RECEIVED = {"Statistics", "Storage", "Tensor", "TensorFile", "TensorInfo", "TensorWriter", "Transfer"}
 ONLY_RECEIVED |= {"ReadAhead", "Update"}
 ONLY_RECEIVED |= {"Trainer"}  # its arguments are those of transformers
