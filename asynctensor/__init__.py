@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from asynctensor._interop.adopt import as_tensor, from_dlpack
     from asynctensor._interop.fusion import flatten
     from asynctensor._io.create import TensorWriter, create
+    from asynctensor._io.dumps import dumps, loads
     from asynctensor._io.open import TensorFile, TensorInfo, open
     from asynctensor._io.read.read_ahead import ReadAhead
     from asynctensor._io.streams import iter_bytes, receive, send, tensor_from_stream, tensor_to_stream
@@ -85,6 +86,7 @@ __all__ = [
     "configure",
     "copy_rows",
     "create",
+    "dumps",
     "empty",
     "flatten",
     "from_dlpack",
@@ -92,6 +94,7 @@ __all__ = [
     "iter_bytes",
     "layout",
     "load",
+    "loads",
     "open",
     "prefetch",
     "receive",
@@ -124,9 +127,11 @@ _LAZY = {
     "as_tensor": "_interop.adopt",
     "copy_rows": "_copy_rows",
     "create": "_io.create",
+    "dumps": "_io.dumps",
     "flatten": "_interop.fusion",
     "from_dlpack": "_interop.adopt",
     "iter_bytes": "_io.streams",
+    "loads": "_io.dumps",
     "open": "_io.open",
     "prefetch": "_prefetch.consumer",
     "receive": "_io.streams",

@@ -21,6 +21,11 @@ class _Tally:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.lock = threading.Lock()
 
+    def add_failure(self, kind: str) -> None:
+        """For a call that failed although its job, which is counted already, did not."""
+        with self.lock:
+            self.failures[kind] += 1
+
     def add(self, kind: str, label: str, nbytes: int, seconds: float, error: BaseException | None) -> None:
         if kind in _WAITS:
             return

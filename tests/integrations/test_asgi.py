@@ -3,7 +3,9 @@
 import logging
 import socket
 import threading
+from collections import Counter, OrderedDict
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import anyio
@@ -15,6 +17,7 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
+from starlette.exceptions import HTTPException
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.requests import Request
 
@@ -22,7 +25,7 @@ import asynctensor as at
 from asynctensor.integrations.asgi import TensorResponse, read_tensors
 from tests.support import MIB, assert_same, eventually, noise, pattern
 
-TREE = {"a": pattern((700, 1000)), "b": noise(3)}
+TREE = {"a": pattern((1100, 1000)), "b": noise(3)}
 BODY = safetensors.numpy.save(TREE)
 ENDLESS = np.broadcast_to(np.zeros(MIB, "uint8"), (100_000, MIB))
 
@@ -143,7 +146,7 @@ def test_a_malformed_body_gives_400(server, caplog, case):
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-@pytest.mark.parametrize(("limit", "status"), [(1000, 413), (2_800_002, 413), (2_800_003, 200)])
+@pytest.mark.parametrize(("limit", "status"), [(1000, 413), (4_400_002, 413), (4_400_003, 200)])
 def test_an_oversized_body_gives_413(server, chunked, limit, status):
     response = server.client.post("/echo", content=iter([BODY]) if chunked else BODY, params={"max_bytes": limit})
     assert response.status_code == status
@@ -176,6 +179,63 @@ def test_a_client_that_leaves_cancels_its_transfer(server, caplog, direction):
 def test_a_device_that_fails_before_the_first_byte_is_the_servers_error(server, sim):
     server.app.state.sim = sim
     assert server.client.get("/broken", headers={"connection": "close"}).status_code >= 500
+
+
+def posted(body, **options):
+    """What `read_tensors` gives for this body."""
+
+    async def receive():
+        return {"type": "http.request", "body": body}
+
+    return anyio.run(partial(read_tensors, Request({"type": "http", "headers": []}, receive), **options))
+
+
+@pytest.mark.parametrize("nbytes", [8, 5 * MIB])
+class TestExpect:
+    def test_only_a_flat_dict_is_accepted_unless_any_is(self, nbytes):
+        x = noise(nbytes)
+        for tree in (x, [x], {"x": {"y": x}}, {"x": x, "n": None}, {"x": "ab"}, {"x": [x]}, {3: x}, Counter(x=x)):
+            before = at.statistics().failures.get("receive", 0)
+            with pytest.raises(HTTPException, match=r"400: .* must be a dict of tensors"):
+                posted(at.dumps(tree))
+            assert at.statistics().failures["receive"] == before + 1
+            assert type(posted(at.dumps(tree), expect="any")) is type(tree)
+
+    def test_a_client_chooses_neither_the_dict_nor_ties_nor_dim_orders(self, nbytes):
+        x = noise(nbytes).reshape(2, -1).T
+        body = at.dumps(OrderedDict(a=x, b=x))
+        tree = posted(body)
+        assert (type(tree), tree["a"].flags.c_contiguous, np.shares_memory(*tree.values())) == (dict, True, False)
+        assert_same(tree["b"], x)
+        tree = posted(body, expect="any")
+        assert tree["a"] is tree["b"]
+
+    def test_names_shapes_and_dtypes(self, nbytes):
+        x = noise(nbytes).reshape(-1, 4)
+        expect = {"x": ((None, 4), "uint8")}
+        assert_same(posted(at.dumps({"x": x}), expect=expect)["x"], x)
+        for tree, message in [
+            ({"y": x}, "lacks 'x', and has the unexpected 'y'"),
+            ({"x": x, "y": noise(1)}, "has the unexpected 'y'"),
+            ({"x": x.view("int8")}, r"is int8 of shape .* must be uint8 of shape \(None, 4\)"),
+            ({"x": x.reshape(-1, 2)}, r", 2\), and must be"),
+            ({"x": x.ravel()}, "must be"),
+        ]:
+            with pytest.raises(HTTPException, match=f"400: .*{message}"):
+                posted(at.dumps(tree)[:-1], expect=expect)  # the header is enough to tell
+
+    def test_out_and_like_may_ask_for_another_tree(self, nbytes):
+        x = noise(nbytes)
+        assert_same(posted(at.dumps(x), out=np.zeros_like(x)), x)
+        assert_same(posted(at.dumps({"a": [x]}), like={"a": [x]})["a"][0], x)
+        with pytest.raises(HTTPException, match="400"):
+            posted(at.dumps({"x": x, "n": 3}), out={"x": np.zeros_like(x)})
+
+
+@pytest.mark.parametrize("expect", ["all", {"x": "uint8"}, {"x": ((1.5,), "uint8")}, {"x": ((1,), "uint7")}])
+def test_a_wrong_expect_is_the_handlers_mistake(expect):
+    with pytest.raises(TypeError):
+        posted(BODY, expect=expect)
 
 
 def test_a_bad_leaf_raises_in_the_handler():

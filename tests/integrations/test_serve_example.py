@@ -3,6 +3,8 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import numpy as np
@@ -70,6 +72,20 @@ def test_it_answers_as_the_model_does(client, model):
 )
 def test_bad_tokens_are_refused(client, ids, status):
     assert post_tokens(client, np.array(ids)).status_code == status
+
+
+def test_concurrent_requests_share_a_batch_and_each_gets_its_own_answer(client):
+    requests = [np.random.default_rng(seed).integers(0, len(WORDS), (1 + seed % 2, 3 + seed)) for seed in range(16)]
+    alone = [at.loads(post_tokens(client, ids).content) for ids in requests]
+    assert [reply["batch_size"] for reply in alone] == list(map(len, requests))
+    with ThreadPoolExecutor(len(requests)) as pool:
+        for _ in range(100):
+            together = [at.loads(each.content) for each in pool.map(partial(post_tokens, client), requests)]
+            for reply, expected in zip(together, alone, strict=True):
+                np.testing.assert_allclose(reply["embeddings"], expected["embeddings"], atol=1e-5)
+            if max(reply["batch_size"] for reply in together) > 2:
+                return
+    pytest.fail("no two requests shared a batch")
 
 
 def test_swaps_under_load_fail_no_request_and_mix_no_weights(client, versions):

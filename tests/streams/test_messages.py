@@ -166,6 +166,26 @@ async def test_max_bytes_is_checked_before_any_allocation(sim):
         await at.receive(io.BytesIO(announcing(1 << 29)), "sim:0")
 
 
+@pytest.mark.parametrize("way", ["place", "like", "record"])
+@pytest.mark.asyncio
+async def test_a_peer_gets_device_memory_only_once_it_has_sent_a_quarter(sim, way):
+    array = noise(9 * MIB + 1)
+    await (at.tensor_to_stream if way == "record" else at.send)(file := io.BytesIO(), array)
+    data = file.getvalue()
+    options = {"like": await at.tensor_copy(array, "sim:0")} if way == "like" else {"place": "sim:0"}
+    in_use = []
+
+    async def peer():
+        for part in (data[:KIB], data[KIB : 2 * MIB], data[2 * MIB : 5 * MIB], data[5 * MIB :]):
+            yield part
+            in_use.append(sim.memory_in_use(0) - before)
+
+    before = sim.memory_in_use(0)
+    assert_same(await (at.tensor_from_stream if way == "record" else at.receive)(peer(), **options), array)
+    assert in_use[:2] == [0, 0]
+    assert in_use[2] >= array.nbytes
+
+
 @pytest.mark.asyncio
 async def test_max_bytes_counts_the_tensors():
     assert (await at.receive(items(announcing(1000) + bytes(1000), 99), max_bytes=1000))["w"].shape == (1000,)

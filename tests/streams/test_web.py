@@ -168,3 +168,33 @@ async def test_an_iterator_that_is_left_lets_go_of_its_arrays():
     await asyncio.wait_for(at.tensor_copy(np.ones(1 << 20), out=array), 20)
     assert array.all()
     await unused.aclose()
+
+
+@pytest.mark.asyncio
+async def test_both_streams_of_grpc_keep_what_follows_a_message():
+    grpc = pytest.importorskip("grpc")
+    arrays = [np.arange(3), np.arange(700_000), np.arange(5)]
+
+    async def reframed(trees):
+        data = b"".join(map(at.dumps, trees))
+        for start in range(0, len(data), 100_003):
+            yield data[start : start + 100_003]
+
+    async def double(requests, context):
+        async for part in reframed([2 * await at.receive(requests) for _ in arrays]):
+            yield part
+
+    server = grpc.aio.server()
+    methods = {"Run": grpc.stream_stream_rpc_method_handler(double)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Model", methods)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    try:
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", options=[("grpc.enable_http_proxy", 0)]) as channel:
+            call = channel.stream_stream("/Model/Run")(reframed(arrays), timeout=30)
+            for array in arrays:
+                np.testing.assert_array_equal(await at.receive(call), 2 * array)
+            with pytest.raises(EOFError):
+                await at.receive(call)
+    finally:
+        await server.stop(0)

@@ -109,12 +109,15 @@ class CapturedPayload(Payload):
             self._objects = self._set_objects_aside()
             self.description()
         self.events: list[Event] = streams.events()
-        if advice is None:
-            self.sources = Sources(captured)
-        else:
-            self.sources = captured.take(advice, stay_on_device=False)
-        self.regions = captured.regions
+        self.sources = Sources(captured)
+        if advice is not None:
+            self.take(advice)
         self._states: list[Completion[dict[str, Any]]] = []
+
+    def take(self, advice: str) -> None:
+        """Take the sources, still within the call, of a payload that was made without `advice`."""
+        self.sources = self.captured.take(advice, stay_on_device=False)
+        self.regions = self.captured.regions
 
     def _set_objects_aside(self) -> list[tuple[str | None, Branch, StoredObject]]:
         """Each stored object gets an empty branch, to be filled when its state is known."""

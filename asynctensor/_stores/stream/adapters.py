@@ -3,6 +3,7 @@
 Every coroutine here is an event loop's, not one of ours.
 """
 
+import inspect
 import os
 import socket
 import sys
@@ -10,7 +11,7 @@ import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -28,18 +29,30 @@ if TYPE_CHECKING:
     import ssl
 
 T = TypeVar("T")
+Bytes: TypeAlias = bytes | bytearray | memoryview
 
 _MOST_PER_TURN = MIB  # copied on the loop before other tasks get a turn
 _SLICE_BYTES = 512 * KIB  # of a copy for a transport: it stays in the cache, and is all that a stalled peer holds
 _FILE_SLICE_BYTES = 4 * MIB  # each write to a file object costs a hop to a thread and back
+_GROWTH_BYTES = 256 * KIB  # of a buffer that is allocated before its bytes have come
 _ASYNCIO_READ_BYTES = 256 * KIB  # what its transports receive at once
+_NO_BYTES = memoryview(b"")
 
 
 class Reader(NamedTuple):
     name: str
-    read_some: Callable[[memoryview], Awaitable[int]]  # 0 at the end
+    read: Callable[[int], Awaitable[Bytes]]  # up to that many bytes, and none at the end
+    read_into: Callable[[memoryview], Awaitable[int]] | None = None  # where that spares a copy
     keeps_buffers: bool = False
     file: Any = None  # set if it can seek at no cost
+
+    async def read_some(self, view: memoryview) -> int:
+        """Fill the start of `view`, and give the count: 0 at the end."""
+        if self.read_into is not None:
+            return await self.read_into(view)
+        data = await self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
 
 
 class Writer(NamedTuple):
@@ -49,31 +62,36 @@ class Writer(NamedTuple):
     write: Callable[[memoryview], Awaitable[object]]
     slice_bytes: int = _SLICE_BYTES  # the most to give it at once
     flush: Callable[[], Awaitable[object]] | None = None
+    is_file: bool = False
 
 
 def reader_for(stream: Any) -> Reader:
-    from anyio.abc import ByteReceiveStream
-
-    if (body := web.body_of(stream)) is not None:
-        return Reader("the WebSocket" if web.is_websocket(stream) else "the body", _filling(_Unread(stream, body).read))
-    asyncio, stream = sys.modules.get("asyncio"), web.content_of(stream)
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is not None and isinstance(stream, asyncio.StreamReader):
+        return Reader("the stream", partial(_read_exactly, stream))
     if _is_tls_socket(stream):
         return _file_reader(_TlsFile(stream), "the socket")
     if isinstance(stream, socket.socket):
-        return Reader("the socket", partial(_receive_from_socket, _stream_socket(stream)))
+        sock = _stream_socket(stream)
+        return Reader("the socket", partial(_read_from_socket, sock), partial(_receive_from_socket, sock))
+    if (body := web.body_of(stream)) is not None:
+        return Reader("the WebSocket" if web.is_websocket(stream) else "the body", _Unread.of(stream).reader(body))
+    from anyio.abc import ByteReceiveStream
+
+    stream = web.content_of(stream)
     if isinstance(stream, ByteReceiveStream):
-        return Reader("the stream", _filling(stream.receive))
-    if asyncio is not None and isinstance(stream, asyncio.StreamReader):
-        return Reader("the stream", _filling(partial(_read_exactly, stream)))
+        return Reader("the stream", partial(_read_with, stream.receive))
     if hasattr(stream, "receive_some"):
-        return Reader("the stream", _filling(stream.receive_some))
+        return Reader("the stream", partial(_read_with, stream.receive_some))
+    is_iterable = hasattr(stream, "__aiter__")
     if _is_async(getattr(stream, "read", None)):
-        return Reader("the stream", _filling(stream.read))
-    if hasattr(stream, "read") or hasattr(stream, "readinto"):
+        if not is_iterable or inspect.signature(stream.read).parameters:  # that of a gRPC call takes no size
+            return Reader("the stream", partial(_read_with, stream.read))
+    elif hasattr(stream, "read") or hasattr(stream, "readinto"):
         file_object.check_binary(stream, "read")
         return _file_reader(stream, file_object.name_of(stream))
-    if hasattr(stream, "__aiter__"):
-        return Reader("the stream", _filling(_Unread(stream, lambda: stream).read))
+    if is_iterable:
+        return Reader("the stream", _Unread.of(stream).reader(lambda: stream))
     advice = web.advice_for(stream, sending=False) or (
         "give an anyio byte stream, an asyncio StreamReader, a socket, a binary file object, "
         "an async iterable of bytes, a WebSocket, or a request or response of httpx or aiohttp"
@@ -81,7 +99,15 @@ def reader_for(stream: Any) -> Reader:
     raise TypeError(f"cannot read from a {type(stream).__name__}; {advice}")
 
 
+def reader_for_one_message(items: AsyncIterable[object], name: str) -> Reader:
+    """For an iterable that nobody will read again, and so need not keep what follows the message."""
+    return Reader(name, _Unread().reader(lambda: items))
+
+
 def writer_for(stream: Any) -> Writer:
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is not None and type(stream) is asyncio.StreamWriter:  # the commonest, without the tests below
+        return _draining_writer(stream)
     if _is_tls_socket(stream):
         return _file_writer(_TlsFile(stream), "the socket")
     if isinstance(stream, socket.socket):
@@ -95,7 +121,7 @@ def writer_for(stream: Any) -> Writer:
                 "the stream", partial(_send_copy, getattr(stream, method)), flush=flush if _is_async(flush) else None
             )
     if hasattr(stream, "drain") and hasattr(stream, "write"):
-        return Writer("the stream", partial(_write_and_drain, stream), _SLICE_BYTES // 2)  # asyncio copies it again
+        return _draining_writer(stream)
     if hasattr(stream, "write"):
         file_object.check_binary(stream, "write")
         return _file_writer(stream, file_object.name_of(stream))._replace(slice_bytes=_FILE_SLICE_BYTES)
@@ -105,11 +131,20 @@ def writer_for(stream: Any) -> Writer:
     raise TypeError(f"cannot write to a {type(stream).__name__}; {advice}")
 
 
+def _draining_writer(stream: Any) -> Writer:
+    return Writer("the stream", partial(_write_and_drain, stream), _SLICE_BYTES // 2)  # asyncio copies it again
+
+
 def _file_reader(file: Any, name: str) -> Reader:
     """A read from a pipe cannot be stopped, so a cancellation leaves it behind, with a private buffer."""
     pipe = not file_object.is_seekable(file)
-    read = partial(in_thread, file_object.read_fully, file, abandon=pipe)
-    return Reader(name, read, keeps_buffers=pipe, file=None if pipe or _is_compressed(file) else file)
+    read_into = partial(in_thread, file_object.read_fully, file, abandon=pipe)
+
+    async def read(most: int) -> Bytes:
+        view = memoryview(bytearray(min(most, _GROWTH_BYTES)))
+        return view[: await read_into(view)]
+
+    return Reader(name, read, read_into, keeps_buffers=pipe, file=None if pipe or _is_compressed(file) else file)
 
 
 def _is_compressed(file: object) -> bool:
@@ -124,6 +159,7 @@ def _file_writer(file: Any, name: str) -> Writer:
         lambda view: in_thread(file_object.write_fully, file, as_bytes(view), abandon=pipe),
         _MOST_PER_TURN,
         partial(in_thread, file.flush, abandon=pipe) if hasattr(file, "flush") else None,
+        is_file=True,
     )
 
 
@@ -148,23 +184,19 @@ def bytes_left(file: BinaryIO) -> int:
 
 
 def _is_async(method: object) -> bool:
-    import inspect
-
     return inspect.iscoroutinefunction(method)
 
 
-def _filling(receive: Callable[[int], Awaitable[Any]]) -> Callable[[memoryview], Awaitable[int]]:
-    async def read_some(view: memoryview) -> int:
-        try:
-            data = await receive(min(len(view), _MOST_PER_TURN))
-        except anyio.EndOfStream:
-            return 0
-        if isinstance(data, str):
-            raise TypeError("the stream gave text, not bytes; open it in binary mode")
-        view[: len(data)] = data
-        return len(data)
-
-    return read_some
+async def _read_with(receive: Callable[[int], Awaitable[Bytes | str]], most: int) -> Bytes:
+    try:
+        data = await receive(min(most, _MOST_PER_TURN))
+    except anyio.EndOfStream:
+        return b""
+    if isinstance(data, str):
+        raise TypeError("the stream gave text, not bytes; open it in binary mode")
+    if len(data) > most:
+        raise ValueError(f"the stream gave {len(data)} bytes when it was asked for {most}")
+    return data
 
 
 async def _read_exactly(reader: "asyncio.StreamReader", most: int) -> bytes:
@@ -187,12 +219,20 @@ def _stream_socket(sock: socket.socket) -> socket.socket:
 # A socket's mode is left alone. One with a timeout would wait inside the call, so it is polled first.
 
 
-async def _receive_from_socket(sock: socket.socket, view: memoryview) -> int:
+def _read_from_socket(sock: socket.socket, most: int) -> Awaitable[bytes]:
+    return _once_readable(sock, sock.recv, min(most, _GROWTH_BYTES))
+
+
+def _receive_from_socket(sock: socket.socket, view: memoryview) -> Awaitable[int]:
+    return _once_readable(sock, sock.recv_into, view, min(len(view), _MOST_PER_TURN))
+
+
+async def _once_readable(sock: socket.socket, receive: Callable[..., T], *args: object) -> T:
     if sock.gettimeout():
         await anyio.wait_readable(sock)
     while True:
         with suppress(BlockingIOError):
-            return sock.recv_into(view, min(len(view), _MOST_PER_TURN), socket.MSG_DONTWAIT)
+            return receive(*args, socket.MSG_DONTWAIT)
         await anyio.wait_readable(sock)
 
 
@@ -234,33 +274,49 @@ class _TlsFile:
 class _Unread:
     """An iterable gives items of any size, so what follows one message is kept with it for the next."""
 
-    _by_stream: ClassVar[weakref.WeakKeyDictionary[Any, list[Any]]] = weakref.WeakKeyDictionary()
+    _by_stream: ClassVar[weakref.WeakKeyDictionary[Any, "_Unread"]] = weakref.WeakKeyDictionary()
 
-    def __init__(self, stream: object, items: Callable[[], AsyncIterable[object]]) -> None:
-        self._stream, self._items = stream, items
-        state: list[Any] = [None, memoryview(b"")]  # its iterator if that is another object, and the bytes
-        try:
-            self._state = vars(stream).setdefault("_asynctensor_unread", state)
-        except TypeError:
-            try:
-                self._state = self._by_stream.setdefault(stream, state)
-            except TypeError:
-                raise TypeError(f"a {type(stream).__name__} cannot keep unread bytes; wrap it in a generator") from None
+    def __init__(self, owner: object = None) -> None:
+        self._owner_id = id(owner)  # of the object that this is kept with
+        self._iterator: AsyncIterator[object] | None = None
+        self._empty_items = 0  # in a row
+        self._bytes = _NO_BYTES
 
-    async def read(self, most: int) -> memoryview:
-        iterator: AsyncIterator[Any] = aiter(self._items()) if self._state[0] is None else self._state[0]
-        if iterator is not self._stream:
-            self._state[0] = iterator
-        while not len(self._state[1]):
+    @classmethod
+    def of(cls, stream: Any) -> "_Unread":
+        with suppress(TypeError):
+            return vars(stream).setdefault("_asynctensor_unread", cls(stream))  # type: ignore[no-any-return]
+        with suppress(TypeError):
+            return cls._by_stream.setdefault(stream, cls(stream))
+        with suppress(TypeError):
+            if (iterator := aiter(stream)) is aiter(stream):  # as with the requests of a gRPC server
+                return cls._by_stream.setdefault(iterator, cls(iterator))
+        raise TypeError(f"a {type(stream).__name__} cannot keep unread bytes; wrap it in a generator")
+
+    def reader(self, items: Callable[[], AsyncIterable[object]]) -> Callable[[int], Awaitable[Bytes]]:
+        return partial(self._read, items)
+
+    async def _read(self, items: Callable[[], AsyncIterable[object]], most: int) -> memoryview:
+        while not len(self._bytes):
             try:
-                item = await anext(iterator)
+                item = await anext(self._iterator_of(items))
             except StopAsyncIteration:
                 break
             if not isinstance(item, bytes | bytearray | memoryview):
                 raise TypeError(f"the iterable gave a {type(item).__name__}, not bytes")
-            self._state[1] = memoryview(bytes(item))
-            if not item:  # nothing else would let a cancellation in, if they never ended
+            self._bytes = memoryview(bytes(item))
+            self._empty_items = 0 if item else self._empty_items + 1
+            if self._empty_items > 1:  # nothing else would let a cancellation in, if they never ended
                 await anyio.lowlevel.checkpoint()
-        data: memoryview = self._state[1][:most]
-        self._state[1] = self._state[1][most:] or memoryview(b"")
+        most = min(most, _MOST_PER_TURN)
+        data = self._bytes[:most]
+        self._bytes = self._bytes[most:] or _NO_BYTES
         return data
+
+    def _iterator_of(self, items: Callable[[], AsyncIterable[object]]) -> AsyncIterator[object]:
+        if self._iterator is not None:
+            return self._iterator
+        iterator = aiter(items())
+        if id(iterator) != self._owner_id:  # or this would keep its owner alive
+            self._iterator = iterator
+        return iterator

@@ -6,15 +6,18 @@ Every coroutine defined here is an event loop's. The inherited `read_into` and `
 
 import errno
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 import anyio
 import anyio.lowlevel
+import numpy as np
 
+from asynctensor._runtime.fork import after_fork
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.loops import drain, until_done
@@ -27,87 +30,109 @@ from asynctensor._stores.stream import adapters
 T = TypeVar("T")
 
 _PRIVATE_PIECE_BYTES = MIB  # where a piece may need a buffer, which a stalled peer would hold
-_ITEM_BYTES = 512 * KIB
-_GROWTH_BYTES = 64 * KIB
+ITEM_BYTES = 512 * KIB
 _JOINED_BYTES = 128 * KIB
 _LONGEST_TURN_NS = 2_000_000
 
 _being_read: set[int] = set()
 
 
-class _Turn:
-    """A stream that is always ready may never yield to the loop by itself."""
+class _Turn(threading.local):
+    """A stream that is always ready may never yield to the loop by itself, nor may a loop over small messages."""
 
-    def __init__(self) -> None:
+    _began = 0
+
+    @property
+    def is_long(self) -> bool:
+        return now() - self._began > _LONGEST_TURN_NS
+
+    async def end(self) -> None:
+        await anyio.lowlevel.checkpoint()
         self._began = now()
 
-    async def end_if_long(self) -> None:
-        if now() - self._began > _LONGEST_TURN_NS:
-            await anyio.lowlevel.checkpoint()
-            self._began = now()
+
+_turn = _Turn()
 
 
 class StreamSource(SequentialSource):
-    """Offsets count from the start of the message."""
+    """Offsets count from the start of the message. Inside `with`, it is the stream's only reader."""
 
     piece_bytes: int = 4 * MIB  # a buffer is committed only as it fills, so a stalled peer holds one at most
 
-    def __init__(self, stream: object) -> None:
-        self._reader = adapters.reader_for(stream)
+    def __init__(self, stream: object, reader: adapters.Reader | None = None) -> None:
+        self._reader = reader or adapters.reader_for(stream)
         super().__init__(self._reader.name)
         self.keeps_buffers = self._reader.keeps_buffers
+        self.can_seek = self._reader.file is not None
         self._stream_id = id(stream)
-        self._consumed = 0
-        self._turn = _Turn()
+        self._consumed = 0  # of the stream, with what is in `_early`
+        self._awaited = 0
+        self._early: deque[memoryview] = deque()  # what `wait_for` has received, and no chunk has read yet
 
-    @contextmanager
-    def sole_reader(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         if self._stream_id in _being_read:
             raise RuntimeError(f"another task is reading a message from {self.name}; two would get parts of each")
         _being_read.add(self._stream_id)
-        try:
-            yield
-        finally:
-            _being_read.discard(self._stream_id)
 
-    async def bytes_left(self) -> int | None:
-        """Known only for a file that can seek."""
-        return None if self._reader.file is None else await adapters.in_thread(adapters.bytes_left, self._reader.file)
+    def __exit__(self, *exception: object) -> None:
+        _being_read.discard(self._stream_id)
+        self._early.clear()
 
-    async def take(self, nbytes: int) -> bytes:
-        """The next bytes of a header. The buffer grows as they arrive, since `nbytes` is only the peer's word."""
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        data = bytearray()
+    async def bytes_left(self) -> int:
+        """For a file that can seek."""
+        return await adapters.in_thread(adapters.bytes_left, self._reader.file)
+
+    async def take_first(self, nbytes: int) -> bytes:
+        """The start of a message. A cancellation that comes before its first byte has consumed nothing."""
+        await (_turn.end() if _turn.is_long else anyio.lowlevel.checkpoint_if_cancelled())
+        return bytes(await self.take(nbytes))
+
+    async def take(self, nbytes: int) -> adapters.Bytes:
+        """The next bytes, to be used at once. The buffer grows as they arrive, since `nbytes` is only a peer's word."""
         self.size = max(self.size, self._consumed + nbytes)
+        data = bytearray()
         while len(data) < nbytes:
-            part = bytearray(min(nbytes - len(data), _GROWTH_BYTES))
-            await self._fill(memoryview(part))
+            part = await self._reader.read(nbytes - len(data))
+            self._count(len(part))
+            self.sequencer.position = self._consumed
+            if len(part) == nbytes:
+                return part
             data += part
-        self.sequencer.position = self._consumed
-        return bytes(data)
+            if _turn.is_long:
+                await _turn.end()
+        return data
+
+    async def wait_for(self, nbytes: int, halt: Future[None]) -> None:
+        """One of our own coroutines: wait until the next `nbytes` have arrived. They are kept for the chunks."""
+        self._awaited = nbytes
+        await self.read_into(self.sequencer.position, [], halt)
 
     async def skip_to(self, offset: int) -> None:
-        if self._reader.file is not None and offset > self._consumed:
+        if self.can_seek and offset > self._consumed:
             await adapters.in_thread(self._reader.file.seek, offset - self._consumed, os.SEEK_CUR)
             self._consumed = offset
         while self._consumed < offset:
-            await self._fill(memoryview(bytearray(min(offset - self._consumed, MIB))))
+            await self.fill(memoryview(bytearray(min(offset - self._consumed, MIB))))
         self.sequencer.position = self._consumed
 
     async def has_ended(self) -> bool:
         """Takes a byte if it has not."""
-        return not await self._reader.read_some(memoryview(bytearray(1)))
+        return not await self._reader.read(1)
 
-    async def _fill(self, view: memoryview) -> None:
+    async def fill(self, view: memoryview) -> None:
         end = self._consumed + len(view)
         while self._consumed < end:
-            count = await self._reader.read_some(view[self._consumed - end :])
-            if not count:
-                if not self._consumed:
-                    raise EOFError(f"{self.name} has ended")
-                raise self.cut_short(self._consumed, self.size)
-            self._consumed += count
-            await self._turn.end_if_long()
+            self._count(await self._reader.read_some(view[self._consumed - end :]))
+            if _turn.is_long:
+                await _turn.end()
+
+    def _count(self, nbytes: int) -> None:
+        """Note what a read gave, which is nothing at the end of the stream."""
+        if not nbytes:
+            if not self._consumed:
+                raise EOFError(f"{self.name} has ended")
+            raise self.cut_short(self._consumed, self.size)
+        self._consumed += nbytes
 
     async def pump(self, job: Job[T]) -> T:
         """Leaves the stream after the message, also where the job wanted only a part."""
@@ -116,33 +141,66 @@ class StreamSource(SequentialSource):
         return result
 
     async def _serve(self, request: Request) -> None:
+        while self._awaited:
+            part = np.empty(min(self._awaited, MIB), np.uint8).data
+            await self.fill(part)
+            self._early.append(part)
+            self._awaited -= len(part)
         views = self.unfilled(request)
         for view in views:
-            await self._fill(view)
+            await self.fill(await self._fill_from_early(view) if self._early else view)
         self.filled(views)
 
+    async def _fill_from_early(self, view: memoryview) -> memoryview:
+        """Gives the part of `view` that is still unfilled."""
+        while self._early and len(view):
+            part = self._early.popleft()
+            count = min(len(part), len(view))
+            view[:count] = part[:count]
+            view = view[count:]
+            if count < len(part):
+                self._early.appendleft(part[count:])
+            if _turn.is_long:
+                await _turn.end()
+        return view
 
-@dataclass
+
+@dataclass(slots=True)
 class _Line:
     """What the sends that are in progress on one stream share. They take turns."""
 
     senders: int = 0
     is_in_message: bool = False
+    first: Future[None] | None = None  # the end of a send without a job, which found the line empty
 
 
 _lines: dict[int, _Line] = {}
+_lines_lock = threading.RLock()  # a collection may end an abandoned send while it is held
 
 
-@contextmanager
-def _line_of(stream_id: int) -> Iterator[_Line]:
-    line = _lines.setdefault(stream_id, _Line())
-    line.senders += 1
-    try:
-        yield line
-    finally:
+def _join_line(stream_id: int, *, only_if_empty: bool = False) -> _Line | None:
+    with _lines_lock:
+        line = _lines.get(stream_id)
+        if line is None:
+            line = _lines[stream_id] = _Line(first=Future() if only_if_empty else None)
+        elif only_if_empty:
+            return None
+        line.senders += 1
+        return line
+
+
+def _leave_line(stream_id: int, line: _Line) -> None:
+    with _lines_lock:
         line.senders -= 1
         if not line.senders:
             _lines.pop(stream_id, None)
+
+
+@after_fork
+def _discard_lines() -> None:
+    global _lines_lock
+    _lines_lock = threading.RLock()
+    _lines.clear()
 
 
 class MessageSink(SequentialSink):
@@ -153,7 +211,10 @@ class MessageSink(SequentialSink):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.before_last_byte: Callable[[], object] = lambda: None  # by raising, it leaves the message incomplete
-        self._turn = _Turn()
+
+    def announce(self, size: int) -> None:
+        """The job calls this before its first write."""
+        self.size = size
 
     def _parts(self, request: Request, most: int) -> Iterator[tuple[memoryview, int]]:
         """Each with the number of the message's bytes that follow it."""
@@ -169,15 +230,15 @@ class MessageSink(SequentialSink):
 class IteratorSink(MessageSink):
     """For a client that pulls the bytes."""
 
-    async def items(self, start: Callable[[], Job[None]]) -> AsyncIterator[bytes]:
-        """The job starts with the first item, so an iterator that is never used holds up nothing."""
-        job, request = start(), None
+    async def items(self, job: Job[None]) -> AsyncGenerator[bytes, None]:
+        request = None
         try:
             while (request := await _next_request(job, self.sequencer)) is not None:
-                for view, _ in self._parts(request, _ITEM_BYTES):
+                for view, _ in self._parts(request, ITEM_BYTES):
                     job.watch.check_if_due()
                     yield as_bytes(view)
-                    await self._turn.end_if_long()
+                    if _turn.is_long:
+                        await _turn.end()
                 self.sequencer.complete(request)
                 request = None
         except BaseException:
@@ -192,23 +253,49 @@ class StreamSink(MessageSink):
         self._writer = adapters.writer_for(stream)
         super().__init__(self._writer.name)
         self.piece_bytes = max(self.piece_bytes, self._writer.slice_bytes)
-        self._stream_id = id(stream)
+        self.stream = stream
+
+    async def write_if_free(self, message: bytes) -> bool:
+        """Write a whole message without a job. False if it must take turns with other sends, or with saves."""
+        if self._writer.is_file or (line := _join_line(id(self.stream), only_if_empty=True)) is None:
+            return False
+        try:
+            await (_turn.end() if _turn.is_long else anyio.lowlevel.checkpoint_if_cancelled())
+            line.is_in_message = True
+            view = memoryview(message)
+            for start in range(0, len(view), self._writer.slice_bytes):
+                await self._writer.write(view[start : start + self._writer.slice_bytes])
+            line.is_in_message = False
+        finally:
+            _leave_line(id(self.stream), line)
+            if line.senders and line.first is not None:
+                line.first.set()
+        if self._writer.flush is not None:
+            await self._writer.flush()
+        return True
 
     async def pump(self, job: Job[T]) -> T:
-        with _line_of(self._stream_id) as line:
+        line = _join_line(id(self.stream))
+        assert line is not None
+        try:
             result = await _pump(job, self.sequencer, partial(self._serve, line))
+        finally:
+            _leave_line(id(self.stream), line)
         if self._writer.flush is not None:
             await self._writer.flush()
         return result
 
     async def _serve(self, line: _Line, request: Request) -> None:
+        if line.first is not None and not line.first.done():
+            await until_done(line.first)
         if line.is_in_message and not request.offset:  # the peer would take these bytes for the other's tensors
             raise OSError(errno.ECONNABORTED, f"An earlier send to {self.name} stopped in mid-message; close it")
         line.is_in_message = True
         for view, left in self._parts(request, self._writer.slice_bytes):
             await self._writer.write(view)
             line.is_in_message = bool(left)
-            await self._turn.end_if_long()
+            if _turn.is_long:
+                await _turn.end()
 
 
 def _slices(views: Sequence[memoryview], most: int) -> Iterator[memoryview]:
