@@ -5,7 +5,7 @@ lie, takes them across a link in one copy, and scatters them there.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +51,16 @@ class Rows(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.region.dtype.itemsize
+        region = self.region
+        if self.numbers is None or not region.nbytes:
+            return region.nbytes
+        return region.nbytes // region.shape[self.dim] * len(self.numbers)
+
+    @property
+    def pattern(self) -> Hashable:
+        """Equal for sides that differ only in their address, as the layers of a cache do. It lasts as `numbers` does."""
+        region = self.region
+        return region.shape, region.strides, region.dtype.itemsize, self.dim, id(self.numbers)
 
 
 class _Runs(NamedTuple):
@@ -126,23 +135,42 @@ def _flat_regions(like: Region, addresses: list[int], sizes: list[int]) -> Regio
 
 def footprint_of(sides: Sequence[Rows]) -> Footprint:
     """Exactly the rows, so that copies of different blocks of one cache do not wait for each other."""
-    regions = Regions()
+    whole = []
+    addresses: list[int] = []
+    sizes: list[int] = []
+    by_pattern: dict[Hashable, tuple[int, list[int], list[int]] | None] = {}
     left = _MOST_CLAIMED
     for side in sides:
-        if not (side.nbytes and side.region.address):
+        region = side.region
+        if not (side.nbytes and region.address):
             continue
-        (runs,) = runs_of(side)
-        count = math.prod(runs.shape)
-        if side.numbers is None or count > left:
-            regions += Regions.of([side.region])
+        if (pattern := side.pattern) not in by_pattern:
+            by_pattern[pattern] = None if side.numbers is None else _ranges_of(side, left)
+        ranges = by_pattern[pattern]
+        if ranges is None or ranges[0] > left:
+            whole.append(region)
             continue
+        count, offsets, lengths = ranges
         left -= count
-        starts = np.sort(runs.addresses(0, count))
-        gaps = np.flatnonzero(np.diff(starts) > runs.nbytes)
-        firsts = starts[np.append(0, gaps + 1)]
-        lasts = starts[np.append(gaps, -1)]
-        regions += _flat_regions(side.region, firsts.tolist(), (lasts + runs.nbytes - firsts).tolist())
+        addresses += map(region.address.__add__, offsets)
+        sizes += lengths
+    regions = Regions.of(whole)
+    if addresses:  # a footprint knows neither places nor owners
+        regions += _flat_regions(sides[0].region, addresses, sizes)
     return Footprint(regions)
+
+
+def _ranges_of(side: Rows, most_runs: int) -> tuple[int, list[int], list[int]] | None:
+    """The number of runs, and the offsets and lengths of the ranges that they form. None if there are too many."""
+    (runs,) = runs_of(side)
+    count = math.prod(runs.shape)
+    if count > most_runs:
+        return None
+    starts = np.sort(runs.addresses(0, count)) - side.region.address
+    gaps = np.flatnonzero(starts[1:] - starts[:-1] > runs.nbytes)
+    firsts = np.concatenate([starts[:1], starts[gaps + 1]])
+    lasts = np.concatenate([starts[gaps], starts[-1:]])
+    return count, firsts.tolist(), (lasts + runs.nbytes - firsts).tolist()
 
 
 async def move_rows(
