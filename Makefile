@@ -111,7 +111,7 @@ stress-soak: .venv/.test
 
 bench: .venv/.test
 	$(BIN)/python $(INSTALL) -e ".[bench]"
-	for name in checkpoint_cost first_load host engine files views training trainer jax_state serving publishing parts map_tensor scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in checkpoint_cost first_load host engine files views training trainer jax_state serving small_calls publishing parts map_tensor scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-gpu: .venv/.test
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

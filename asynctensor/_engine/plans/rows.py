@@ -58,7 +58,7 @@ class Rows(NamedTuple):
 
     @property
     def pattern(self) -> Hashable:
-        """Equal for sides that differ only in their address, as the layers of a cache do. It lasts as `numbers` does."""
+        """Equal for sides that differ only in their address, as the layers of a cache do, while both live."""
         region = self.region
         return region.shape, region.strides, region.dtype.itemsize, self.dim, id(self.numbers)
 
