@@ -1,15 +1,15 @@
 """The commands' arguments and help."""
 
 import argparse
-import re
 from collections.abc import Sequence
+from os.path import expanduser
 
 from asynctensor._devices.place import Place
 from asynctensor._formats.registry import format_titles, writable_formats
 from asynctensor._interop.results import cast_dtype
+from asynctensor._runtime.arguments import byte_count
 
 _FILE = f"a {format_titles()} file, a shard index, a model folder or a checkpoint; a path or a URL"
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -70,34 +70,34 @@ def parser() -> argparse.ArgumentParser:
 
     bench = command("bench", "measure this machine's disk and link, and what asynctensor reaches of each")
     note = "a folder on the disk to measure (default: the current one); the files made there are removed"
-    bench.add_argument("path", metavar="PATH", nargs="?", default=".", help=note)
+    bench.add_argument("path", metavar="PATH", nargs="?", default=".", type=expanduser, help=note)
     bench.add_argument(
         "--place", type=_place, help="where the tensors live (default: cuda:0 if there is one, else cpu)"
     )
     bench.add_argument(
         "--size", type=parse_size, help="the bytes to move (default: up to 1GiB, to end within a minute)"
     )
-    bench.add_argument("--plot", metavar="FILE", help="draw the results; needs the extra asynctensor[plot]")
+    bench.add_argument(
+        "--plot", metavar="FILE", type=expanduser, help="draw the results; needs the extra asynctensor[plot]"
+    )
 
     doctor = command("doctor", "show the devices, packages, settings and fast paths found here")
-    doctor.add_argument("path", metavar="PATH", nargs="?", default=".", help="a folder to try direct I/O in")
+    doctor.add_argument(
+        "path", metavar="PATH", nargs="?", default=".", type=expanduser, help="a folder whose filesystem to try"
+    )
     return top
 
 
 def parse_size(text: str) -> int:
-    """5GB is decimal, and 5GiB or 5G binary."""
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?(b?)", text.strip().lower())
-    if match is not None:
-        base = 1000 if match[4] and not match[3] else 1024
-        if (nbytes := int(float(match[1]) * base ** _UNITS[match[2] or ""])) > 0:
-            return nbytes
-    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1000000, 5GB or 512MiB")
+    try:
+        return byte_count("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _float_dtype(text: str) -> str:
-    name = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
     try:
-        return str(cast_dtype(name.get(text.lower(), text)))
+        return str(cast_dtype(text))
     except (TypeError, ValueError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -20,6 +20,9 @@ from asynctensor._devices.registry import backend_named, backend_names, pinning_
 from asynctensor._errors import AsyncTensorError, PlaceError
 from asynctensor._runtime.settings import MIB, settings, usable_cpus
 from asynctensor._stores import syscalls
+from asynctensor._stores.local import mount
+from asynctensor._stores.local.file_lock import FileLock
+from asynctensor._stores.local.sink import temporary_name
 
 _PACKAGES = ("numpy", "anyio", "ml_dtypes", "protobuf", "xxhash", "rich")
 _OPTIONAL = ("cupy-cuda13x", "cupy-cuda12x", "cupy", "torch", "jax", "paddlepaddle", "obstore", "matplotlib")
@@ -38,6 +41,7 @@ def run(arguments: argparse.Namespace) -> Report:
         "packages": {name: _version(name) for name in (*_PACKAGES, *_OPTIONAL)},
         "backends": backends,
         "disk": _disk(arguments.path),
+        "mount": _mount(arguments.path),
     }
     tuning = settings()
     rows = [
@@ -50,6 +54,7 @@ def run(arguments: argparse.Namespace) -> Report:
         ),
         *((name, plain(found["status"])) for name, found in backends.items()),
         ("disk", plain(f"{data['disk']['path']}: {data['disk']['status']}")),
+        ("saves", plain(data["mount"]["status"])),
     ]
     broken = [name for name, found in backends.items() if found["devices"] and not found["works"]]
     return Report(data, table(rows), f"a test copy failed on {', '.join(broken)}" if broken else None)
@@ -111,3 +116,23 @@ def _disk(folder: str) -> dict[str, Any]:
     if direct is None:
         return found | {"status": "direct I/O is refused, so everything goes through the page cache"}
     return found | {"direct_io": True, "status": "direct I/O is accepted, for cold reads and durable writes"}
+
+
+def _mount(folder: str) -> dict[str, Any]:
+    try:
+        lacks = mount.lacks(folder)
+        if missing := [each for each in lacks if each in mount.NEEDED]:
+            return {"lacks": lacks, "status": f"REFUSED. {mount.refusal(missing)}"}
+        lock = FileLock(os.path.join(folder, temporary_name("trial")), folder, temporary=True)
+        lock.release()
+    except OSError as error:
+        return {"lacks": None, "status": f"not tried, as no file can be made there ({error.strerror})"}
+    notes = ["renames and seeking writes work"]
+    if mount.LINKS in lacks:
+        notes.append("no hard links, so an incremental checkpoint writes every tensor")
+    if not lock.is_enforced:
+        lacks.append("locks")
+        notes.append("no locks, so a root's second writer takes over, and saves of shards do not take turns")
+    if not lacks:
+        notes.append("so do hard links and locks")
+    return {"lacks": lacks, "status": "; ".join(notes)}

@@ -29,14 +29,15 @@ class MemoryRanges:
 class Cursor:
     """A position in the part of `file` from `start` to `end`. Each `part` argument names bytes for messages."""
 
-    def __init__(self, file: ByteRanges, start: int = 0, end: int | None = None) -> None:
+    def __init__(self, file: ByteRanges, start: int = 0, end: int | None = None, limit: int = MAX_HEADER_BYTES) -> None:
         self.file = file
         self.position = start
         self.end = file.size if end is None else end
         self._buffer = b""
         self._buffer_start = self._buffer_end = start
         self._read_ahead = _MIN_READ_AHEAD
-        self._allowance = MAX_HEADER_BYTES
+        self._limit = limit
+        self._allowance = limit
 
     @property
     def remaining(self) -> int:
@@ -86,8 +87,8 @@ class Cursor:
     def _check_allowance(self) -> None:
         if self._allowance < 0:
             raise LimitError(
-                f"{self.file.name} has at least {MAX_HEADER_BYTES - self._allowance} bytes of headers; "
-                f"the limit is {MAX_HEADER_BYTES}"
+                f"{self.file.name} has at least {self._limit - self._allowance} bytes of headers; "
+                f"the limit is {self._limit}"
             )
 
     def _fill(self, nbytes: int) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from asynctensor._errors import FormatError
+from asynctensor._formats.limits import Budget
 from asynctensor._formats.registry import FORMATS, SAFETENSORS, Format, format_titles
 from asynctensor._formats.table import ByteRanges, Table
 
@@ -51,11 +52,12 @@ _MISTAKES = [
 class DetectedFile:
     """What a reader is given. It keeps the first bytes, which spares a second request for them."""
 
-    def __init__(self, file: ByteRanges, sibling: Sibling) -> None:
+    def __init__(self, file: ByteRanges, sibling: Sibling, budget: Budget | None) -> None:
         self._file = file
         self.name = file.name
         self.size = file.size
         self.sibling = sibling
+        self.budget = budget or Budget(file.name, file.size)
         self.head = file.read(0, min(file.size, _HEAD_BYTES)) if file.size else b""
 
     def read(self, offset: int, nbytes: int) -> bytes:
@@ -64,8 +66,9 @@ class DetectedFile:
         return self._file.read(offset, nbytes)
 
 
-def read_table(file: ByteRanges, sibling: Sibling) -> Table:
-    detected = DetectedFile(file, sibling)
+def read_table(file: ByteRanges, sibling: Sibling, budget: Budget | None = None) -> Table:
+    """Give a `budget` for one of several files."""
+    detected = DetectedFile(file, sibling, budget)
     table: Table = _format_of(file, detected.head).load().read_table(detected)
     return table
 

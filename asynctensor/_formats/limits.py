@@ -1,7 +1,8 @@
 """Limits that several readers share. docs/reference/formats.md lists them with those of single formats."""
 
 import json
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from asynctensor._errors import FormatError, LimitError
@@ -11,6 +12,52 @@ MAX_TENSORS = 250_000
 EXPANSION_FREE_BYTES = 1 << 30
 EXPANSION_RATIO = 256
 MAX_PICKLE_STEPS = 8_000_000  # a PyTorch tensor takes about 42
+_STORED_BYTES_PER_STEP = 8  # a chunk of PyTorch's DCP takes about 100 steps, and over 1,000 bytes of its data file
+
+
+class Budget:
+    """What reading the headers of one source may cost, in all its files and archives together. Any thread may spend.
+
+    It grows with the bytes that are stored, so a checkpoint of many ranks has room and a small bomb has none.
+    """
+
+    def __init__(self, name: str, stored_bytes: int = 0) -> None:
+        self._name = name
+        self._stored_bytes = stored_bytes
+        self._files: set[Hashable] = set()
+        self._header_bytes = 0
+        self._steps = 0
+        self._lock = threading.Lock()
+
+    def add_file(self, identity: Hashable, size: int) -> None:
+        """A file counts once, however many names it has."""
+        with self._lock:
+            if identity not in self._files:
+                self._files.add(identity)
+                self._stored_bytes += size
+
+    def spend(self, *, header_bytes: int = 0, steps: int = 0) -> None:
+        with self._lock:
+            self._header_bytes += header_bytes
+            self._steps += steps
+        most_bytes = MAX_HEADER_BYTES + self._stored_bytes
+        if self._header_bytes > most_bytes:
+            raise LimitError(f"{self._name} has more than {most_bytes} bytes of headers in all, the limit for its size")
+        most_steps = MAX_PICKLE_STEPS + self._stored_bytes // _STORED_BYTES_PER_STEP
+        if self._steps > most_steps:
+            raise LimitError(f"the headers of {self._name} take more than {most_steps} steps, the limit for its size")
+
+
+def budget_of(file: ByteRanges) -> Budget:
+    """That of the source which the file is a part of, or a new one if it stands alone."""
+    return getattr(file, "budget", None) or Budget(file.name, file.size)
+
+
+def check_total_expansion(nbytes: int, stored: int, name: str) -> None:
+    """`check_expansion` for all the parts of a source."""
+    limit = EXPANSION_FREE_BYTES + EXPANSION_RATIO * stored
+    if nbytes > limit:
+        raise LimitError(f"{name} expands {stored} bytes to {nbytes}; the limit for that size is {limit}")
 
 
 def check_tensor_count(count: int, file: ByteRanges) -> None:

@@ -17,7 +17,7 @@ from asynctensor._io.sources.newest import open_newest
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
 from asynctensor._runtime.transfer import Transfer
-from asynctensor._stores.base import Replaced
+from asynctensor._stores.base import Replaced, Vanished
 from asynctensor._stores.sequence import SequentialSource
 from asynctensor._types import DTypeLike, PlaceLike, Tree
 
@@ -114,15 +114,18 @@ def load(
 async def _load(source: LoadSource, reader: TreeReader, first: Pipeline) -> Any:
     """A newer save to a folder may remove its files while they are read. That save is then read in their place."""
     job = first.job
-    has_several_files = False
+    may_start_again = False
 
     async def read(catalog: Catalog) -> Any:
-        nonlocal has_several_files
-        has_several_files = catalog.file_of is not None
+        nonlocal may_start_again
+        may_start_again = catalog.file_of is not None  # one file that changes was written in place
         job.done_bytes = 0
         async with catalog:
             try:
                 return await reader.read(Pipeline(job, first.events), catalog)  # a failure halts a pipeline for good
+            except Vanished:
+                may_start_again = True
+                raise
             except Exception as error:
                 is_pipe = any(isinstance(file.source, SequentialSource) for file in catalog.files)
                 if not (is_pipe and _is_out_of_memory(error)):
@@ -132,7 +135,7 @@ async def _load(source: LoadSource, reader: TreeReader, first: Pipeline) -> Any:
                 ) from None
 
     async def open_again() -> Catalog | None:
-        return await source.open(job) if has_several_files else None
+        return await source.open(job) if may_start_again else None
 
     return await open_newest(job, await source.open(job), read, open_again, errors=(Replaced,))
 

@@ -96,7 +96,7 @@ class TensorFile(Session):
         self._verify = verify
         super().__init__(self._source.name)
         if isinstance(src, str | os.PathLike) and "://" not in str(os.fspath(src)):
-            src = os.path.abspath(src)  # a copy may be made in another directory
+            src = os.path.abspath(os.path.expanduser(src))  # a copy may be made in another directory
         self._arguments = (src, verify, storage_options and dict(storage_options))
         self._failure_to_reopen: Exception | None = None
         self._rows: dict[str, int] | None = None

@@ -14,7 +14,7 @@ from asynctensor._formats.safetensors.writer import checked_metadata
 from asynctensor._io.write.contents import check_fits, choose_format, contents_of
 from asynctensor._io.write.payload import CapturedPayload, Payload
 from asynctensor._io.write.shards import save_shards
-from asynctensor._runtime.arguments import whole_number
+from asynctensor._runtime.arguments import byte_count
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
 from asynctensor._runtime.tasks import call
@@ -42,7 +42,7 @@ def save(
     metadata: Mapping[str, str] | None = None,
     format: str | None = None,
     dtype: DTypeLike = None,
-    shard_bytes: int | None = None,
+    shard_bytes: int | str | None = None,
     durable: bool = True,
     checksum: bool = True,
     progress: ProgressOption = None,
@@ -65,7 +65,7 @@ def save(
             and any other name chooses safetensors.
         dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
         shard_bytes: If given, ``dest`` is a folder, which gets an index and shards with at most this many bytes of
-            tensors. A larger tensor gets a shard of its own.
+            tensors. It may be a size such as ``"5GB"``. A larger tensor gets a shard of its own.
         durable: Whether to flush to the disk before the end. Without that, a loss of power may lose the file.
         checksum: Whether to store checksums of the data in a safetensors or torch file.
         progress: ``True`` for a progress bar, or a function to call with ``(done_bytes, total_bytes)``.
@@ -110,7 +110,7 @@ class SaveTarget:
         dest: Destination,
         metadata: Mapping[str, str] | None = None,
         format: str | None = None,
-        shard_bytes: int | None = None,
+        shard_bytes: int | str | None = None,
         durable: bool = True,
         checksum: bool = True,
         storage_options: Mapping[str, Any] | None = None,
@@ -131,12 +131,9 @@ class SaveTarget:
         self._checksum = checksum
         self.metadata = checked_metadata(metadata)
         self.format = choose_format(format, self.name if shard_bytes is None else "")
-        self._shard_bytes = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes)
-        if self._shard_bytes is not None:
-            if self._shard_bytes < 1:
-                raise ValueError(f"shard_bytes is {shard_bytes}; it must be positive")
-            if self._location is None or self.format != "safetensors":
-                raise ValueError("shard_bytes needs the safetensors format, and the path or URL of a folder as dest")
+        self._shard_bytes = None if shard_bytes is None else byte_count("shard_bytes", shard_bytes)
+        if self._shard_bytes is not None and (self._location is None or self.format != "safetensors"):
+            raise ValueError("shard_bytes needs the safetensors format, and the path or URL of a folder as dest")
 
     def check_fits(self, payload: Payload) -> None:
         check_fits(self.format, payload, self.metadata)

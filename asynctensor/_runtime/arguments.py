@@ -1,7 +1,10 @@
 """Checks of the numbers that public calls take."""
 
 import operator
+import re
 from contextlib import suppress
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def whole_number(name: str, value: object, *, least: int | None = None, most: int | None = None) -> int:
@@ -15,3 +18,18 @@ def whole_number(name: str, value: object, *, least: int | None = None, most: in
     if most is not None and number > most:
         raise ValueError(f"{name} is {number}; it must be at most {most}")
     return number
+
+
+def byte_count(name: str, value: object) -> int:
+    """A positive number, or a size as people type it: 5GB is decimal, and 5GiB or 5G binary."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?(b?)", value.strip().lower())
+        if match is None:
+            raise ValueError(f"{name} is {value!r:.60}, which is not a size such as 1000000, 5GB or 512MiB")
+        base = 1000 if match[4] and not match[3] else 1024
+        nbytes = int(float(match[1]) * base ** _UNITS[match[2] or ""])
+    else:
+        nbytes = whole_number(name, value)
+    if nbytes < 1:
+        raise ValueError(f"{name} is {value}; it must be positive")
+    return nbytes

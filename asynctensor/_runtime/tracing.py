@@ -50,7 +50,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     key = object()
     events: list[dict[str, Any]] = []
-    with open(path, "w") as file:  # opened first, so that a bad path does not waste the run
+    with open(os.path.expanduser(path), "w") as file:  # opened first, so that a bad path does not waste the run
         _recordings[key] = events
         try:
             yield

@@ -7,14 +7,18 @@ threads. The other methods may block, and are called on `pool`.
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Self, TypeVar
 
-from asynctensor._errors import FormatError
+from asynctensor._errors import FormatError, LimitError
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.settings import PAGE
 from asynctensor._runtime.threads import ThreadPool, filesystem
 
+T = TypeVar("T")
+
+_VANISHED_ATTEMPTS = 20  # arbitrary
 # `Job.patience` with an object store or another process's lock, neither of which waits for a step. Arbitrary.
 SERVER_PATIENCE = 10.0
 
@@ -25,6 +29,18 @@ class Halted(Exception):
 
 class Replaced(FormatError):
     """A file is no longer the version that was opened. Not public: callers catch `FormatError`."""
+
+
+class Vanished(Replaced):
+    """An open file was replaced or removed by another machine, and a network filesystem does not keep it for us."""
+
+
+def despite_vanishing(read: Callable[..., T], *arguments: object) -> T:
+    """Repeat a call that opens a file and reads from it."""
+    for _ in range(_VANISHED_ATTEMPTS - 1):
+        with suppress(Vanished):
+            return read(*arguments)
+    return read(*arguments)
 
 
 class Endpoint:
@@ -159,7 +175,7 @@ class Location(ABC):
         source = self.open()
         try:
             if not 0 <= source.size <= limit:
-                raise FormatError(f"{self.name} has {source.size} bytes, where at most {limit} are expected")
+                raise LimitError(f"{self.name} has {source.size} bytes, where at most {limit} are expected")
             return source.read(0, source.size)
         finally:
             source.close()
@@ -170,6 +186,8 @@ class Location(ABC):
             data = self.read_bytes(limit)
         except FileNotFoundError:
             return b"", None
+        except Vanished:
+            raise
         except FormatError:
             data = b""
         return data, data

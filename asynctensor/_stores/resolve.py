@@ -59,7 +59,7 @@ def locate(target: object, storage_options: Mapping[str, Any] | None = None) -> 
         if parts.netloc not in ("", "localhost") or "?" in text or "#" in text:
             raise ValueError(f"{text} is not a local file's URL; write file:///absolute/path, with ? and # escaped")
         text = unquote(parts.path)
-    return None if text is None else LocalPath(text)
+    return None if text is None else LocalPath(os.path.expanduser(text))
 
 
 def locate_root(root: object, storage_options: Mapping[str, Any] | None = None) -> Location:

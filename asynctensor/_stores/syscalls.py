@@ -10,6 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+_ENOTSUPP = 524  # the kernel's own, which NFS and Cray's DVS let out
+# How a filesystem says that it lacks a call.
+UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, _ENOTSUPP)
+# EFAULT is for memory that a disk cannot reach, and ENOMEM for pages that cannot be pinned.
+DIRECT_REFUSALS = (*UNSUPPORTED, errno.EFAULT, errno.ENOMEM, errno.EPERM)
+LINK_REFUSALS = (*UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK)
 _IOV_MAX = 1024
 _HUGE_PAGE = 2 << 20
 _MADV_POPULATE_READ = 22  # Linux 5.14 and later
@@ -81,7 +87,7 @@ def sync_folder(path: str) -> None:
     try:
         sync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network filesystems have no such call
+        if error.errno not in UNSUPPORTED:  # some network filesystems have no such call
             raise
     finally:
         os.close(descriptor)

@@ -1,5 +1,6 @@
 """Element types by name. ``ml_dtypes`` is slow to import, so it waits until NumPy needs one of its types."""
 
+import re
 from typing import Any, final
 
 import numpy as np
@@ -59,6 +60,20 @@ DTYPES: dict[str, DType] = {
 UINT8 = DTYPES["uint8"]
 FLOAT4_X2 = DTYPES["float4_e2m1fn_x2"]
 
+_LIBRARY = re.compile(r"^(torch|numpy|np|jax\.numpy|jnp|cupy|paddle|ml_dtypes)\.")
+_SPELLINGS = {
+    "bf16": "bfloat16",
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp32", "f32", "torch.float"), "float32"),
+    **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+    "short": "int16",
+    "torch.int": "int32",
+    "long": "int64",
+    "torch.cfloat": "complex64",
+    "cdouble": "complex128",
+}
+_AMBIGUOUS = ("float", "int")  # of 32 bits in PyTorch, and of 64 in NumPy
+
 _by_numpy: dict[np.dtype[Any], DType] = {each: DTYPES[each.name] for each in _NUMPY_TYPES}
 
 
@@ -84,10 +99,19 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return _by_numpy.setdefault(dtype, DTYPES.get(dtype.name) or DType(dtype.name, dtype.itemsize, "V", dtype))
 
 
+def _spelled(text: str) -> DType | None:
+    """A name as people type it. None leaves it to NumPy, in whose codes the case counts."""
+    whole = text.strip().lower()
+    name = _SPELLINGS.get(whole) or _LIBRARY.sub("", whole)
+    if name in _AMBIGUOUS:
+        raise ValueError(f"{text!r} is {name}32 to PyTorch and {name}64 to NumPy; write one of those")
+    return DTYPES.get(_SPELLINGS.get(name, name))
+
+
 def as_dtype(value: object) -> DType:
     """The type that a name, a NumPy or JAX type, or a PyTorch dtype stands for."""
-    if isinstance(value, str) and value in DTYPES:
-        return DTYPES[value]
+    if isinstance(value, str) and (named := DTYPES.get(value) or _spelled(value)):
+        return named
     if isinstance(value, DType):
         return value
     if type(value).__module__ == "torch":

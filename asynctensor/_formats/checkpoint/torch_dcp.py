@@ -1,5 +1,6 @@
 """The `.metadata` of a distributed checkpoint in PyTorch's own format: a pickle that says where each item lies."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from asynctensor._errors import FormatError
 from asynctensor._formats.checkpoint.dcp_metadata import Dims
 from asynctensor._formats.cursor import Cursor, MemoryRanges
-from asynctensor._formats.limits import quoted
+from asynctensor._formats.limits import Budget, quoted
 from asynctensor._formats.pickle.unpickler import Global, Run, StandIn, Unpickler
 from asynctensor._formats.table import checked_nbytes
 from asynctensor._formats.torch.objects import TORCH_GLOBALS
@@ -65,9 +66,10 @@ _GLOBALS = TORCH_GLOBALS | {
 }
 
 
-def parse(data: bytes, what: str) -> Contents:
-    # It grows with tensors times ranks, so only its own size limits it.
-    return _Parser(Cursor(MemoryRanges(what, data)), _GLOBALS, 1_000_000 + 4 * len(data)).contents()
+def parse(data: bytes, what: str, budget: Budget) -> Contents:
+    """It grows with tensors times ranks, so the limits of one file do not suit it, and the folder's `budget` holds."""
+    cursor = Cursor(MemoryRanges(what, data), limit=2 * len(data))
+    return _Parser(cursor, _GLOBALS, 1_000_000 + 4 * len(data), budget=budget).contents()
 
 
 class _Parser(Unpickler):
@@ -138,12 +140,20 @@ class _Parser(Unpickler):
         self._chunks += len(listed)
         if self._chunks > self.cursor.end:  # one long list, shared by many items
             raise self.damaged("has more chunks than bytes")
+        self.budget.spend(steps=len(listed))
         for chunk in listed:
             offsets, sizes = (
                 self._dims(self._fields(chunk, "ChunkStorageMetadata").get(key)) for key in ("offsets", "sizes")
             )
-            if 0 not in sizes:
-                chunks.append((offsets, sizes, extent_at(offsets)))
+            if 0 in sizes:
+                continue
+            extent = extent_at(offsets)
+            if extent.nbytes == math.prod(sizes) * dtype.itemsize:  # an archive would be longer
+                raise FormatError(
+                    f"{self.name} describes a checkpoint that was saved with SerializationFormat.SAFETENSORS, and does "
+                    "not say where its tensors lie; save it in the default format, or with asynctensor's dcp.Writer"
+                )
+            chunks.append((offsets, sizes, extent))
         return TensorItem(dtype, shape, chunks)
 
     def _fields(self, value: object, kind: str) -> dict[Any, Any]:

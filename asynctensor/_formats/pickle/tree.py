@@ -77,7 +77,10 @@ def build_table(format_name: str, root: object, reader: Unpickler, source: Pickl
     measured = builder.measure(root, 0)
     if type(measured) is Unreadable:
         raise refusal(f"{source.file.name} holds {measured.description}")
+    if type(measured) is _Measured:
+        reader.pay_for_values(measured.values)
     skeleton = builder.number(measured, None)
+    reader.budget.spend(header_bytes=sum(map(len, builder.table.names)))
     if format_name == "torch":
         builder.table.origins = ["numpy" if is_numpy else "torch" for is_numpy in builder.are_numpy]
     builder.table.tree = None if is_flat(skeleton) else (skeleton,)

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 
 from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats.cursor import Cursor
-from asynctensor._formats.limits import quoted
+from asynctensor._formats.limits import Budget, budget_of, quoted
 
 _T = TypeVar("_T")
 
@@ -25,6 +25,7 @@ MAX_INT_BYTES = 1024
 MAX_KEY_LENGTH = 1 << 16
 _MAX_KEY_ITEMS = 16
 _SHORT_BYTES = 256  # longer strings may be payloads, and are stepped over
+_STEPS_AT_ONCE = 10_000  # between two looks at the budget, which takes a lock
 _PART = "the pickle"
 _CONTAINERS = (list, tuple, dict)
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
@@ -132,13 +133,16 @@ class Unpickler:
         known: Mapping[str, object],
         max_steps: int,
         persistent_load: "Callable[[Any, Unpickler], object] | None" = None,
+        budget: Budget | None = None,
     ) -> None:
         self.cursor = cursor
+        self.budget = budget or budget_of(cursor.file)
         self.name = cursor.file.name
         self._known = known
         self._persistent_load = persistent_load
         self._max_steps = max_steps
         self._steps = 0
+        self._paid_steps = 0
         self._stack: list[Any] = []
         self._marked: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -148,11 +152,13 @@ class Unpickler:
         self._marked = []
         self._memo = {}
         take = self.cursor.take
+        next_look = 0
         try:
             while (code := take(1, _PART)) != op.STOP:
                 self._steps += 1
-                if self._steps > self._max_steps:
-                    raise LimitError(f"{self.name} has a pickle of more than {self._max_steps} steps, its limit")
+                if self._steps > next_look:
+                    self._pay()
+                    next_look = min(self._steps + _STEPS_AT_ONCE, self._max_steps)
                 if code not in _OPCODES:
                     raise self.damaged(f"has the unsupported opcode {code!r} at byte {self.cursor.position - 1}")
                 width, run = _OPCODES[code]
@@ -161,7 +167,18 @@ class Unpickler:
             raise self.damaged(f"takes from an empty stack before byte {self.cursor.position}") from None
         if len(self._stack) != 1 or self._marked:
             raise self.damaged(f"stops at byte {self.cursor.position} without exactly one result")
+        self._pay()
         return self._stack.pop()
+
+    def _pay(self) -> None:
+        if self._steps > self._max_steps:
+            raise LimitError(f"{self.name} has a pickle of more than {self._max_steps} steps, its limit")
+        self.budget.spend(steps=self._steps - self._paid_steps)
+        self._paid_steps = self._steps
+
+    def pay_for_values(self, count: int) -> None:
+        """For the values of the whole tree, which are more than its steps if it shares containers."""
+        self.budget.spend(steps=max(0, count - self._steps))
 
     def damaged(self, problem: str) -> FormatError:
         return FormatError(f"{self.name} is damaged: its pickle {problem}")

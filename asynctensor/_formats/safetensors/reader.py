@@ -10,7 +10,7 @@ from typing import Any
 from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats import seal
 from asynctensor._formats.detect import describe_prefix
-from asynctensor._formats.limits import parse_json
+from asynctensor._formats.limits import budget_of, parse_json
 from asynctensor._formats.safetensors.dtypes import DTYPE_OF_CODE, PACKED_BITS
 from asynctensor._formats.table import (
     DIGEST_BYTES,
@@ -35,9 +35,9 @@ _SMALLEST_BLOCK = 4096
 def header_length(prefix: bytes, what: str) -> int:
     length = int.from_bytes(prefix, "little")
     if length > MAX_HEADER_BYTES:
-        claim = f"{what} claims a safetensors header of {length} bytes; the limit is {MAX_HEADER_BYTES}"
-        other = describe_prefix(prefix)
-        raise LimitError(claim if other is None else f"{claim}. It seems to be not safetensors, but {other}")
+        if other := describe_prefix(prefix):
+            raise FormatError(f"{what} seems to be not safetensors, but {other}")
+        raise LimitError(f"{what} claims a safetensors header of {length} bytes; the limit is {MAX_HEADER_BYTES}")
     return length
 
 
@@ -50,6 +50,7 @@ def read_table(file: ByteRanges) -> Table:
             f"the header of {file.name} ends at byte {PREFIX_BYTES + length}, but the file has {file.size} bytes; "
             "it may be truncated"
         )
+    budget_of(file).spend(header_bytes=length)
     return parse_header(file.read(PREFIX_BYTES, length), file.name, file.size)[0]
 
 

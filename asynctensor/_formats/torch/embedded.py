@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from asynctensor._errors import FormatError
-from asynctensor._formats.limits import quoted
+from asynctensor._formats.limits import Budget, quoted
 from asynctensor._formats.table import ByteRanges, Crc, Located, Piece, Table
 from asynctensor._formats.torch import zipped
 from asynctensor._formats.unreadable import refusal
@@ -19,6 +19,7 @@ class _Window:
     """A range of a file, as a file. Its ends are read once, since each read may be a request to a server."""
 
     def __init__(self, file: ByteRanges, item: "Embedded") -> None:
+        self.budget = item.budget
         self.name = f"{quoted(item.name)} in {file.name}"
         self.size = item.nbytes
         self._file = file
@@ -42,6 +43,7 @@ class Embedded:
     name: str
     offset: int
     nbytes: int
+    budget: Budget | None = None  # of the checkpoint, for a value that is read when that is opened
     _located: Located | None = None
 
     def read_value(self, file: ByteRanges) -> Table:

@@ -3,7 +3,7 @@
 from asynctensor._errors import FormatError
 from asynctensor._formats import npz
 from asynctensor._formats.cursor import Cursor, MemoryRanges
-from asynctensor._formats.limits import pickle_limit, quoted
+from asynctensor._formats.limits import budget_of, pickle_limit, quoted
 from asynctensor._formats.pickle.tree import PickleSource, build_table
 from asynctensor._formats.pickle.unpickler import Unpickler
 from asynctensor._formats.table import MAX_HEADER_BYTES, ByteRanges, Piece, Table
@@ -23,8 +23,10 @@ def read_table(file: ByteRanges, under: str | None = None) -> Table:
     folder = _top_folder(archive, file.name)
     name = folder + _PICKLE
     piece = archive.locate(name)
+    budget = budget_of(file)
     inflated = None
     if piece.decode is not None:
+        budget.spend(header_bytes=min(piece.nbytes, MAX_HEADER_BYTES))
         inflated = MemoryRanges(file.name, archive.read(name, MAX_HEADER_BYTES))
     cursor = Cursor(inflated or file, piece.offset, piece.offset + piece.nbytes)
     if inflated is None and piece.nbytes <= _SMALL_PICKLE_BYTES:
@@ -33,7 +35,7 @@ def read_table(file: ByteRanges, under: str | None = None) -> Table:
         archive.check_entry(name)
 
     index = StorageIndex()
-    reader = Unpickler(cursor, TORCH_GLOBALS, pickle_limit(file), index)
+    reader = Unpickler(cursor, TORCH_GLOBALS, pickle_limit(file), index, budget)
     root = reader.load()
     if cursor.remaining:
         raise FormatError(f"{file.name} has {cursor.remaining} bytes after the pickle in its entry {quoted(name)}")

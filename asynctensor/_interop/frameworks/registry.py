@@ -52,6 +52,7 @@ NUMPY, CUPY, TORCH, JAX, TENSOR = NumpyArrays(), CupyArrays(), TorchArrays(), Ja
 PADDLE, FOREIGN = PaddleArrays(), ForeignArrays()
 BY_NAME: dict[str, Framework] = {each.name: each for each in (NUMPY, CUPY, TORCH, JAX, TENSOR)}
 _SAVED_FROM = {**BY_NAME, PADDLE.name: PADDLE}
+_AS_TYPED = {**BY_NAME, "pt": TORCH, "pytorch": TORCH, "np": NUMPY, "flax": JAX}  # with the names in safetensors
 
 _PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 ARRAY_TYPES: set[type] = {np.ndarray, Tensor}  # as far as they have been met
@@ -118,7 +119,7 @@ def requested_framework(name: str | None, place: Place | None) -> Framework | No
     """The caller's `framework=`, checked. None and "saved" leave the choice to each array."""
     if name is None or name == "saved":
         return None
-    framework = BY_NAME.get(name) if isinstance(name, str) else None
+    framework = _AS_TYPED.get(name.lower()) if isinstance(name, str) else None
     if framework is None:
         raise ValueError(f"framework is {name!r}; it must be one of {', '.join(map(repr, [*BY_NAME, 'saved']))}")
     if place is not None and not (is_installed(framework) and framework.lives_on(place)):

@@ -12,11 +12,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from asynctensor._errors import FormatError, LimitError
+from asynctensor._errors import FormatError
 from asynctensor._formats.checkpoint import dcp_metadata, torch_dcp
 from asynctensor._formats.checkpoint.dcp_metadata import Dims, Stored
-from asynctensor._formats.limits import EXPANSION_FREE_BYTES, EXPANSION_RATIO, quoted
-from asynctensor._formats.table import MAX_HEADER_BYTES, Chunked, Detail, Piece, StoredBox, Table
+from asynctensor._formats.limits import Budget, check_total_expansion, quoted
+from asynctensor._formats.table import Chunked, Detail, Piece, StoredBox, Table
 from asynctensor._formats.torch.embedded import Embedded
 from asynctensor._io.sources.catalog import Catalog, OpenFile
 from asynctensor._io.sources.chunked import is_tiled
@@ -30,6 +30,7 @@ from asynctensor._types import Skeleton
 from asynctensor.layout._dtypes import DTYPES, UINT8, DType
 
 _MOST_GAPS = 64  # in a list, where DCP stores nothing for an empty dict
+_SMALL_METADATA_BYTES = 2 << 20  # it is within the smallest budget, so the folder need not be listed
 
 
 class OpenFiles(Protocol):
@@ -40,10 +41,11 @@ async def open_checkpoint(index: Location, open_files: OpenFiles, job: Job[Any])
     """`index` is the file that commits it. Another process may replace it, and remove its files, meanwhile."""
     folder = index.parent()
     ours = index.basename == dcp_metadata.NAME
-    read_index = partial(call, index.pool, index.read_bytes, dcp_metadata.MAX_BYTES if ours else MAX_HEADER_BYTES)
+    read_index = partial(call, index.pool, index.read_bytes, dcp_metadata.MAX_BYTES)
 
     async def open_by(data: bytes) -> Catalog:
-        names, join = await call(unbounded, parse, data, index.name, ours)
+        stored = await call(folder.pool, _bytes_beside, index) if len(data) > _SMALL_METADATA_BYTES else 0
+        names, join = await call(unbounded, parse, data, index.name, ours, stored)
         try:
             files = await open_files([folder.child(name) for name in names], tables=ours)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
@@ -60,12 +62,20 @@ async def open_checkpoint(index: Location, open_files: OpenFiles, job: Job[Any])
     return await open_newest(job, await read_index(), open_by, read_index, errors=(FormatError,))
 
 
-def parse(data: bytes, what: str, ours: bool) -> tuple[list[str], Callable[["Joiner"], Catalog]]:
-    """The names of the data files, and what makes the catalog once those are open."""
+def _bytes_beside(index: Location) -> int:
+    states = index.parent().list_states()
+    return sum(state.size for name, state in states.items() if state is not None and name != index.basename)
+
+
+def parse(data: bytes, what: str, ours: bool, stored: int = 0) -> tuple[list[str], Callable[["Joiner"], Catalog]]:
+    """The names of the data files, and what makes the catalog once those are open. They have `stored` bytes."""
+    budget = Budget(what, stored)
+    budget.spend(header_bytes=len(data))
     if ours:
+        budget.spend(steps=data.count(b"[") + data.count(b"{"))  # containers are what takes memory
         contents = dcp_metadata.parse(data, what)
         return contents.files(), partial(_join_ours, contents)
-    theirs = torch_dcp.parse(data, what)
+    theirs = torch_dcp.parse(data, what, budget)
     return theirs.files, partial(_join_theirs, theirs)
 
 
@@ -147,6 +157,8 @@ class Joiner:
         self.name = name
         self.files = files
         self._check = check
+        self._stored_bytes = sum(file.source.size for file in files)
+        self._budget = Budget(name, self._stored_bytes)
         self.positions = {file: position for position, file in enumerate(file_names)}
         self.table = Table("")
         self._origins: list[str] = []
@@ -173,7 +185,8 @@ class Joiner:
     def add_value(self, index: int, archive: Embedded) -> None:
         """Anything but a tensor, though it may hold some."""
         self._check()
-        own = archive.read_value(self.files[index].source)
+        self._budget.spend(header_bytes=archive.nbytes)  # many items may claim the same bytes
+        own = replace(archive, budget=self._budget).read_value(self.files[index].source)
         first = len(self.table.names)
         for row, name in enumerate(own.names):
             self.table.add(name, own.dtypes[row], own.shapes[row], own.offsets[row], own.details.get(row))
@@ -193,10 +206,7 @@ class Joiner:
             raise FormatError(f"{self.name} has two tensors whose paths both give the same name")
         if table.names and not self.files:
             raise FormatError(f"the metadata of {self.name} lists tensors, but no data file")
-        nbytes = table.nbytes_of(range(len(table.names)))
-        stored = sum(file.source.size for file in self.files)
-        if nbytes > (limit := EXPANSION_FREE_BYTES + EXPANSION_RATIO * stored):
-            raise LimitError(f"{self.name} expands {stored} bytes to {nbytes}; the limit for that size is {limit}")
+        check_total_expansion(table.nbytes_of(range(len(table.names))), self._stored_bytes, self.name)
         flat = Branch("dict", list(self._items), list(self._items.values()))
         tree = _nested(self._items, planner_data) or flat
         table.format = format

@@ -17,7 +17,7 @@ from asynctensor._engine.ordering import PathUse
 from asynctensor._errors import FormatError, TransferCancelled
 from asynctensor._formats import detect
 from asynctensor._formats.checkpoint import dcp_metadata
-from asynctensor._formats.limits import read_whole
+from asynctensor._formats.limits import Budget, check_total_expansion, read_whole
 from asynctensor._formats.safetensors import reader as safetensors
 from asynctensor._formats.safetensors import shard_index
 from asynctensor._formats.table import MAX_HEADER_BYTES, Shard, Table
@@ -30,7 +30,7 @@ from asynctensor._runtime.job import Job
 from asynctensor._runtime.tasks import all_of, call, first_of, spawn, submit
 from asynctensor._runtime.threads import unbounded
 from asynctensor._stores import file_object
-from asynctensor._stores.base import Halted, Location, Source
+from asynctensor._stores.base import Halted, Location, Source, despite_vanishing
 from asynctensor._stores.descriptors import leave_slot
 from asynctensor._stores.resolve import locate, suggest_hub
 from asynctensor._trees.describe import skeleton_of
@@ -113,7 +113,7 @@ async def open_location(location: Location, job: Job[Any]) -> Catalog:
         from asynctensor._io.sources import dcp_folder  # with the readers of pickles, which most programs never need
 
         return await dcp_folder.open_checkpoint(location, open_files, job)
-    found = await call(location.pool, _look_at, location)
+    found = await call(location.pool, despite_vanishing, _look_at, location)
     if isinstance(found, list):
         return await _open_folder(location, found, job)
     if isinstance(found, bytes):
@@ -176,13 +176,13 @@ def _look_at(location: Location) -> OpenFile | Source | bytes | list[str]:
     return _with_table(source, location)
 
 
-def _with_table(source: Source, location: Location | None) -> OpenFile:
+def _with_table(source: Source, location: Location | None, budget: Budget | None = None) -> OpenFile:
     """Read the headers of an open file. It is closed if that fails."""
     try:
         with ExitStack() as siblings:
             if source.size < 0:
                 return OpenFile(source, _table_of_pipe(source))
-            return OpenFile(source, detect.read_table(source, partial(_open_sibling, location, siblings)))
+            return OpenFile(source, detect.read_table(source, partial(_open_sibling, location, siblings), budget))
     except BaseException:
         source.close()
         raise
@@ -212,13 +212,15 @@ def _open_sibling(location: Location | None, cleanup: ExitStack, suffix: str) ->
 
 async def open_files(locations: Sequence[Location], *, tables: bool = True) -> list[OpenFile]:
     """Open all, or none. Once open, a file stays the version that it was. Without `tables`, no header is read."""
+    budget = Budget(locations[0].parent().name if locations else "")
 
     def open_one(location: Location) -> OpenFile:
         source = location.open()
         if source.size < 0:
             source.close()
             raise FormatError(f"{source.name} cannot seek, which one of several files must; copy it to a file")
-        file = _with_table(source, location) if tables else OpenFile(source, Table(""))
+        budget.add_file(source.version if location.is_local else location.key, source.size)
+        file = _with_table(source, location, budget) if tables else OpenFile(source, Table(""))
         if len(locations) > 1:
             file.source.park(unless_spare=len(locations) <= _MOST_KEPT_OPEN)
         return file
@@ -260,6 +262,8 @@ def _join_shards(index_name: str, files: list[OpenFile], wanted: dict[str, int])
         for position, names in enumerate(held):  # as in transformers, a tensor counts even if the index omits it
             wanted |= {name: position for name in names if name not in wanted}
         catalog = Catalog.of_rows(index_name, files, ((name, at, held[at][name]) for name, at in wanted.items()))
+        stored = sum(file.source.size for file in files)
+        check_total_expansion(catalog.table.nbytes_of(range(len(wanted))), stored, index_name)
         for row, (name, at) in enumerate(wanted.items()):
             if files[at].table.dim_orders and (order := files[at].table.dim_orders.get(held[at][name])):
                 catalog.table.dim_orders[row] = order

@@ -6,12 +6,14 @@ import stat
 from collections.abc import Callable
 from typing import TypeVar
 
+from asynctensor._stores import syscalls
+
 T = TypeVar("T")
 
 _ACL = "system.posix_acl_access"
 _ACL_GROUP, _ACL_HEADER_BYTES, _ACL_ENTRY_BYTES = 4, 4, 8  # an entry is a tag, its rights and an id
-# EINVAL is for an id that a container does not map, and the last three for filesystems without owners, modes or ACLs.
-_REFUSALS = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENODATA)
+# A filesystem may lack owners, modes or ACLs. EINVAL is also for an id that a container does not map.
+_REFUSALS = (*syscalls.UNSUPPORTED, errno.EPERM, errno.EACCES, errno.ENODATA)
 
 
 def inherit_access(descriptor: int, path: str) -> None:

@@ -14,9 +14,11 @@ from contextlib import suppress
 from typing import ClassVar
 
 from asynctensor._stores import syscalls
+from asynctensor._stores.local.mount import check_can_save
 
 _BUSY = (errno.EAGAIN, errno.EACCES)
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+_NO_LOCKS = (*syscalls.UNSUPPORTED, errno.ENOLCK)
+_GONE = (errno.ENOENT, errno.ESTALE)  # NFS gives the latter for an open file that another machine has removed
 
 
 class FileLock:
@@ -32,7 +34,12 @@ class FileLock:
         with FileLock._guard, syscalls.naming(name):
             if self.path in FileLock._held:
                 raise BlockingIOError(errno.EAGAIN, "Locked by another writer in this process")
-            self._descriptor = os.open(self.path, os.O_CREAT | os.O_RDWR, 0o666)
+            try:
+                self._descriptor = os.open(self.path, os.O_CREAT | os.O_RDWR, 0o666)
+            except OSError as error:
+                if error.errno in (*syscalls.UNSUPPORTED, errno.EPERM):
+                    check_can_save(os.path.dirname(self.path))  # which may name the cause
+                raise
             try:
                 self.is_enforced = self._take()
             except OSError:
@@ -52,6 +59,8 @@ class FileLock:
                 raise BlockingIOError(errno.EAGAIN, "Locked by another process") from None
             if error.errno in _NO_LOCKS:
                 return False
+            if error.errno == errno.ESTALE:
+                raise BlockingIOError(errno.EAGAIN, "Removed by the process that held it") from None
             raise
         if not self.is_in_place():
             raise BlockingIOError(errno.EAGAIN, "Removed by the process that held it")
@@ -61,12 +70,19 @@ class FileLock:
         """Say whether the path still names the locked file. If not, the lock keeps nobody out."""
         try:
             return os.path.samestat(os.fstat(self._descriptor), os.stat(self.path))
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in _GONE:
+                raise
             return False
 
     def read(self, nbytes: int) -> bytes:
-        """Read the start of the locked file, even if it has lost its name."""
-        return os.pread(self._descriptor, nbytes, 0)
+        """Read the start of the locked file, even if it has lost its name. On NFS, its bytes are then lost too."""
+        try:
+            return os.pread(self._descriptor, nbytes, 0)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return b""
 
     def release(self) -> None:
         """Let go of the lock. This takes no lock of Python's and does not raise, so a finalizer may call it."""

@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Self
 
 from asynctensor._stores import syscalls
-from asynctensor._stores.base import FileState, Location, Sink, Source
+from asynctensor._stores.base import FileState, Location, Sink, Source, despite_vanishing
 from asynctensor._stores.file_object import FileSink, SequentialFileSource
 from asynctensor._stores.local.pipe import Pipe
 from asynctensor._stores.local.sink import LocalSink
-from asynctensor._stores.local.source import LocalSource
+from asynctensor._stores.local.source import LocalSource, reading
 
 _DESCRIPTOR_FOLDER = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
 
@@ -46,11 +46,15 @@ class LocalPath(Location):
             if stat.S_ISREG(mode):
                 descriptor = os.open(self.path, os.O_RDONLY)
                 try:
-                    return LocalSource(descriptor, self.path, self.name)
+                    with reading(self.name):
+                        return LocalSource(descriptor, self.path, self.name)
                 except BaseException:
                     syscalls.close_quietly(descriptor)
                     raise
         return SequentialFileSource(Pipe(self.path, self.name, os.O_RDONLY), self.name, owned=True)
+
+    def read_bytes(self, limit: int) -> bytes:
+        return despite_vanishing(super().read_bytes, limit)
 
     def create(self, size: int, *, durable: bool) -> Sink:
         if self.is_replaceable():
@@ -89,7 +93,12 @@ class LocalPath(Location):
 
     def list(self) -> list[str]:
         with syscalls.naming(self.name), suppress(FileNotFoundError):
-            return sorted(os.listdir(self.path))
+            try:
+                return sorted(os.listdir(self.path))
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+            return sorted(os.listdir(self.path))  # the folder was removed meanwhile, unless the whole mount is stale
         return []
 
     def list_states(self) -> dict[str, FileState | None]:
@@ -138,7 +147,7 @@ class LocalPath(Location):
         try:
             os.link(existing.path, self.path)
         except OSError as error:
-            if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK, errno.ENOENT):
+            if error.errno in (*syscalls.LINK_REFUSALS, errno.ENOENT):
                 return False
             raise
         return True

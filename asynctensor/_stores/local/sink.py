@@ -1,6 +1,5 @@
 """Write a local file all or nothing: a temporary file, fsync, rename, and fsync of the folder."""
 
-import errno
 import os
 import re
 from collections.abc import Sequence
@@ -15,8 +14,10 @@ from asynctensor._runtime.threads import disks
 from asynctensor._stores import syscalls
 from asynctensor._stores.base import Sink
 from asynctensor._stores.local.access import inherit_access
+from asynctensor._stores.local.mount import check_can_save
 
 _SMALLEST_DIRECT_FILE = 4 * MIB
+_COPY_BYTES = 256 * MIB
 STEM_LENGTH = 40  # how much of a file's name its temporary name repeats, since names have a limit in bytes
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp", re.DOTALL)
 
@@ -70,6 +71,10 @@ class LocalSink(Sink):
         if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
             with suppress(OSError):
                 return os.open(self._folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+        check_can_save(self._folder)  # local disks have such files, so only other mounts pay for this
+        return self._open_named()
+
+    def _open_named(self) -> int:
         descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
         self._named = True
         return descriptor
@@ -94,7 +99,7 @@ class LocalSink(Sink):
         try:
             syscalls.write_fully(self._direct, [view[head : head + body]], offset + head)
         except OSError as error:
-            if error.errno != errno.EINVAL:
+            if error.errno not in syscalls.DIRECT_REFUSALS:
                 raise
             self.direct = False
             return False
@@ -108,16 +113,34 @@ class LocalSink(Sink):
 
     def finish(self) -> None:
         with syscalls.naming(self.name):
-            descriptor = self.descriptor
             if not self._named:
-                # Any dir_fd makes Python call linkat, the only call that follows this link.
-                os.link(f"/proc/self/fd/{descriptor}", self._temporary, src_dir_fd=descriptor, follow_symlinks=True)
-                self._named = True
+                self._give_name()
+            descriptor = self.descriptor
             if self._durable:
                 syscalls.sync(descriptor)
             direct, self._direct, self._descriptor = self._direct, None, None
             syscalls.close_quietly(direct)
             os.close(descriptor)  # where a network filesystem reports a failed write
+
+    def _give_name(self) -> None:
+        unnamed = self.descriptor
+        try:
+            # Any dir_fd makes Python call linkat, the only call that follows this link.
+            os.link(f"/proc/self/fd/{unnamed}", self._temporary, src_dir_fd=unnamed, follow_symlinks=True)
+            self._named = True
+            return
+        except OSError as error:
+            if error.errno not in syscalls.LINK_REFUSALS:
+                raise
+        self._descriptor = named = self._open_named()
+        try:
+            with suppress(FileNotFoundError):
+                inherit_access(named, self._path)
+            offset = 0
+            while count := os.sendfile(named, unnamed, offset, _COPY_BYTES):
+                offset += count
+        finally:
+            syscalls.close_quietly(unnamed)
 
     def publish(self) -> None:
         with syscalls.naming(self.name):

@@ -16,12 +16,24 @@ from asynctensor._runtime.settings import MIB, settings
 from asynctensor._runtime.tasks import call
 from asynctensor._runtime.threads import disks
 from asynctensor._stores import descriptors, syscalls
-from asynctensor._stores.base import Replaced, Source
+from asynctensor._stores.base import Replaced, Source, Vanished
 
 _SMALLEST_DIRECT_READ = MIB
 _CACHE_SAMPLES = 64
 # Without it, Linux refuses a writable mapping that is larger than memory. Python names it from 3.13 on.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """`syscalls.naming` for calls on an open file, whose handle NFS calls stale once another machine has removed it."""
+    try:
+        with syscalls.naming(name):
+            yield
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        raise Vanished(f"{name} was replaced or removed while it was being read ({error.strerror})") from None
 
 
 class LocalSource(Source):
@@ -87,10 +99,10 @@ class LocalSource(Source):
         count = 0
         try:
             if self._direct is not None:
-                with syscalls.naming(self.name):
+                with reading(self.name):
                     count = os.preadv(self._direct, views, offset)
         except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.EFAULT):  # the latter for memory that a disk cannot reach
+            if error.errno not in syscalls.DIRECT_REFUSALS:
                 raise
             self.direct = False
         if count < needed:  # refused or short, and the rest is no longer aligned
@@ -112,7 +124,7 @@ class LocalSource(Source):
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
-        with syscalls.naming(self.name):
+        with reading(self.name):
             if self._descriptor is not None:
                 yield self._descriptor
                 return
