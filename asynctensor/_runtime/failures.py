@@ -8,6 +8,12 @@ from asynctensor._errors import AsyncTensorError
 _EXPECTED = (AsyncTensorError, OSError, EOFError)
 
 
+def free_memory_of(error: BaseException) -> None:
+    """The frames of a MemoryError hold what filled the memory, and passing the error on takes some."""
+    if isinstance(error, MemoryError):
+        error.__traceback__ = error.__context__ = None
+
+
 def drop_frames(error: BaseException) -> None:
     """A traceback holds its frames' variables. Where it would help to find a bug, it is kept as text."""
     if error.__traceback__ is not None and not isinstance(error, _EXPECTED):

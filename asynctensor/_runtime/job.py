@@ -26,7 +26,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from asynctensor._errors import TransferCancelled
 from asynctensor._runtime import tracing
-from asynctensor._runtime.failures import drop_frames, drop_own_frames, for_one_waiter
+from asynctensor._runtime.failures import drop_frames, drop_own_frames, for_one_waiter, free_memory_of
 from asynctensor._runtime.fork import after_fork, keep_forever
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.progress import ProgressOption, Reporter, check_progress
@@ -239,6 +239,7 @@ class Job(Completion[T]):
                 self.watch.check()
             value = await pending.pop()()
         except BaseException as raised:
+            free_memory_of(raised)
             error = raised
         pending.clear()
         if self._reporter is not None:

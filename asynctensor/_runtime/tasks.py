@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from asynctensor._runtime.failures import free_memory_of
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.threads import ThreadPool, workers
 
@@ -45,6 +46,7 @@ class Task(Generic[T]):
         except StopIteration as stop:
             value = stop.value
         except BaseException as raised:
+            free_memory_of(raised)
             error = raised
         else:
             awaited.add_callback(self.schedule)
@@ -98,6 +100,7 @@ def _run_call(
     try:
         value = _apply(*pending.pop())  # the arguments are let go before anyone is woken
     except BaseException as raised:
+        free_memory_of(raised)
         error = raised
     running.job = None
     owner.pop()[0].set(value, error)

@@ -2,11 +2,13 @@
 
 import ctypes
 import logging
+import mmap
 import queue
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from asynctensor._runtime.fork import after_fork, keep_forever
 from asynctensor._runtime.settings import settings, usable_cpus
@@ -15,13 +17,18 @@ logger = logging.getLogger("asynctensor")
 
 DISK_QUEUE = 16  # direct calls in flight; with 8, even a virtual disk had idle moments
 _MOST_QUIET_LANES = 3
+_THREAD_BYTES = 12 << 20  # the usual stack, and a margin
 _IDLE_SECONDS = 20.0  # arbitrary: threads outlast the pause between two transfers, but not a burst's aftermath
 
 
 def _start_daemon(work: Callable[[], object], name: str) -> None:
-    """Raises RuntimeError at the system's limit on threads."""
+    """Raises RuntimeError at the system's limit on threads, or on memory."""
     try:
+        # `start` waits for ever for a thread that got its stack, but no memory for its first frame.
+        mmap.mmap(-1, _THREAD_BYTES, mmap.MAP_PRIVATE).close()
         threading.Thread(target=work, name=name, daemon=True).start()
+    except (MemoryError, OSError):
+        raise RuntimeError("there is no memory for another thread") from None
     except RuntimeError as error:
         if "shutdown" not in str(error) or sys.is_finalizing():
             raise
@@ -141,7 +148,8 @@ class ThreadPool:
         try:
             task()
         except BaseException:
-            logger.exception("a background task failed")
+            with suppress(MemoryError):  # or the pool would count a thread that has ended
+                logger.exception("a background task failed")
         del task
         with self._lock:
             self._spare += 1
@@ -161,7 +169,7 @@ class _OwnThreads(ThreadPool):
             except RuntimeError as error:
                 raise RuntimeError(
                     "this call needs a thread of its own, and none can be started; "
-                    "raise the limit on threads, which is `ulimit -u` or a container's limit on pids"
+                    "raise the limit on threads, which is `ulimit -u` or a container's limit on pids, or on memory"
                 ) from error
             with self._lock:
                 self._threads += 1

@@ -42,13 +42,15 @@ class Snapshot:
     def __init__(self, table: SparseTable, incremental: bool) -> None:
         live = table.live
         self._table = table
-        self._expired = table.expired()
+        self._expired = table.expired(live)
         remains = live.is_used()
         remains[self._expired] = False
         modified = np.flatnonzero(remains & table.is_modified())
         self._positions = modified if incremental else np.flatnonzero(remains)  # in rising order
         erased = table.erased["keys"][table.erased.used()]
-        self.changed_keys: Keys = np.concatenate([live["keys"][modified], erased, live["keys"][self._expired]])
+        if table.may_have_replicas:
+            erased = np.concatenate([erased, live["keys"][self._expired]])
+        self.changed_keys: Keys = np.concatenate([live["keys"][modified], erased])
         self._keys = self.changed_keys if incremental else live["keys"][self._positions]
         self.length = len(self._keys)
         self.delivered = 0  # rows before this one will not be read again
@@ -58,7 +60,7 @@ class Snapshot:
 
     async def end_period(self, pipeline: Pipeline) -> int:
         """Evict what was found expired, before any other call. Gives the period that this export covers."""
-        await self._table.remove(pipeline, self._expired)
+        await self._table.remove_expired(pipeline, self._expired)
         return self._table.end_period()
 
     async def keep(self, pipeline: Pipeline, positions: Positions) -> None:

@@ -121,6 +121,7 @@ def _plain_values(table: SparseTable) -> dict[str, Any]:
         "value_dtype": options.value_dtype.name,
         "value_shape": ",".join(map(str, options.value_shape)),
         "default_value": np.complex128(default) if isinstance(default, complex) else default,
+        "may_have_replicas": table.may_have_replicas,
         "on_device": not table.rows.place.is_host,
         **{name: getattr(table, name) for name in _COUNTERS},
     }
@@ -141,6 +142,7 @@ def rebuilt(state: Mapping[str, Any], place: Place) -> tuple[SparseTable, list[S
         table = SparseTable(_options(state), place)
         for name, bound in _COUNTERS.items():
             setattr(table, name, _number(state, name, 0, bound))
+        table.may_have_replicas = state.get("may_have_replicas") is not False  # release 0.1 did not note it
         _number(state, "delta_rows", 0, 2**63)
         parts = range(_number(state, "parts", 1, len(state)))
         rows = [each for part in parts for each in _apply_part(table, state, part)]
@@ -200,7 +202,10 @@ def _apply_part(table: SparseTable, state: Mapping[str, Any], part: int) -> Iter
         if np.count_nonzero(positions >= keys.extent) < extent - keys.extent:
             raise ValueError(f"{prefix!r} grows from {keys.extent} to {extent} positions, but lacks some of them")
         used = _array(state, prefix + "used", np.bool_, (count,)).view(np.uint8) != 0
-        columns = {column: _array(state, prefix + column, dtype, (count,)) for column, dtype in keys.dtypes.items()}
+        given = state
+        if keys is table.pending and "may_have_replicas" not in state:  # in release 0.1, counts had no age
+            given = {**state, prefix + "stamps": np.full(count, table.clock, np.int64)}
+        columns = {column: _array(given, prefix + column, dtype, (count,)) for column, dtype in keys.dtypes.items()}
         keys.overwrite(extent, positions, used, columns)
         if keys is table.live:
             shape = (int(np.count_nonzero(used)), table.options.row_bytes)

@@ -39,12 +39,13 @@ class SparseTable:
         stamps = {} if options.evict_filter_value is None else {"stamps": np.int64}
         self.live = KeyTable({"periods": np.uint32, **stamps})
         self.erased = KeyTable({"periods": np.uint32})
-        self.pending = KeyTable({"counts": np.int64})
+        self.pending = KeyTable({"counts": np.int64, **stamps})
         self.rows = RowMemory(place, options.row_bytes)
         self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
         self.clock = 0
         self.period = 1
         self.exported = 0
+        self.may_have_replicas = False  # until the first export or import, nobody needs to learn of an erasure
 
     async def get(self, pipeline: Pipeline, keys: Keys, out: Region, *, insert: bool) -> None:
         positions = self.live.find(keys)
@@ -77,8 +78,9 @@ class SparseTable:
         await self._write_new(pipeline, block_of(first[~waits] if len(admitted) < len(keys) else first))
         pipeline.job.check()
         self._admit(admitted, None, self.period, self.clock)
-        self.pending.change(counted[waits & is_counted], counts=counts[waits & is_counted])
-        self.pending.add(keys[waits & ~is_counted], counts=counts[waits & ~is_counted])
+        stamps = self._stamps(self.clock)
+        self.pending.change(counted[waits & is_counted], counts=counts[waits & is_counted], **stamps)
+        self.pending.add(keys[waits & ~is_counted], None, counts=counts[waits & ~is_counted], **stamps)
 
     async def put(self, pipeline: Pipeline, keys: Keys, values: Region) -> None:
         positions, ends = self.live.search(keys)
@@ -106,6 +108,7 @@ class SparseTable:
         block = await picked(pipeline, values, len(keys), chosen)
         keys = keys.take(chosen)
         await self._write(pipeline, keys, *self.live.search(keys), block, _IMPORTED, self.clock)
+        self.may_have_replicas = True
         self.live.discard(gone)
         self.pending.discard(gone)
 
@@ -165,7 +168,10 @@ class SparseTable:
             self.pending.discard(keys)
 
     def _columns(self, period: int, stamp: int) -> dict[str, int]:
-        return {"periods": period} if self.options.evict_filter_value is None else {"periods": period, "stamps": stamp}
+        return {"periods": period, **self._stamps(stamp)}
+
+    def _stamps(self, stamp: int) -> dict[str, int]:
+        return {} if self.options.evict_filter_value is None else {"stamps": stamp}
 
     async def reserve(self, pipeline: Pipeline, count: int) -> None:
         await self._make_room(pipeline, count - self.live.count)
@@ -177,24 +183,30 @@ class SparseTable:
             await _make_room_in(self.live, more)
 
     async def erase(self, pipeline: Pipeline, keys: Keys) -> None:
-        await self.remove(pipeline, self.live.positions_of(keys))
+        await self._remove(pipeline, self.live.positions_of(keys))
         self.pending.discard(keys)
 
     async def evict(self, pipeline: Pipeline) -> int:
-        expired = self.expired()
-        await self.remove(pipeline, expired)
+        expired = self.expired(self.live)
+        await self.remove_expired(pipeline, expired)
         return len(expired)
 
-    def expired(self) -> Positions:
+    def expired(self, keys: KeyTable) -> Positions:
         limit = self.options.evict_filter_value
         if limit is None or limit >= self.clock:
             return np.empty(0, np.intp)
-        return self.live.used(self.live["stamps"] < self.clock - limit)
+        return keys.used(keys["stamps"] < self.clock - limit)
 
-    async def remove(self, pipeline: Pipeline, positions: Positions) -> None:
-        await _make_room_in(self.erased, len(positions))
+    async def remove_expired(self, pipeline: Pipeline, positions: Positions) -> None:
+        """Remove these live keys, and forget the counts that have expired."""
+        await self._remove(pipeline, positions)
+        self.pending.remove(self.expired(self.pending))
+
+    async def _remove(self, pipeline: Pipeline, positions: Positions) -> None:
+        noted = positions if self.may_have_replicas else positions[:0]
+        await _make_room_in(self.erased, len(noted))
         pipeline.job.check()
-        self.erased.add(self.live["keys"][positions], periods=self.period)
+        self.erased.add(self.live["keys"][noted], periods=self.period)
         self.live.remove(positions)
 
     def is_modified(self) -> npt.NDArray[np.bool_]:
@@ -203,6 +215,7 @@ class SparseTable:
         return modified
 
     def end_period(self) -> int:
+        self.may_have_replicas = True
         self.period += 1
         return self.period - 1
 

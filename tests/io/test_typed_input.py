@@ -25,7 +25,6 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     with at.open("~/shards") as file:
         copy = pickle.loads(pickle.dumps(file))
     assert copy.read("a").result().sum() == 100
-    copy.close()
     assert sorted(os.listdir(tmp_path / "home")) == ["published", "run", "shards", "trace.json"]
     assert os.listdir() == []
 

@@ -65,7 +65,9 @@ def test_an_empty_table_gives_one_empty_last_slice():
 @pytest.mark.parametrize("taken", [0, 1])
 @pytest.mark.asyncio
 async def test_abandoned_slices_lose_no_change(taken):
-    m = table(keys=range(4))
+    m = table()
+    m.export()
+    m.put(ids(*range(4)), rows_of(range(4)))
     m.erase([3])
     slices = m.export_slices(incremental=True, rows=2)
     for _ in range(taken):
@@ -109,6 +111,7 @@ async def test_two_sliced_exports_have_a_cursor_and_a_snapshot_each():
 @pytest.mark.asyncio
 async def test_a_failed_export_changes_nothing(sim):
     m = table("sim:0", [1, 2], evict_filter_value=0)
+    await m.export()
     await m.put(ids(2), rows_of([2]))
     sim.fail()
     with pytest.raises(at.DeviceError):

@@ -19,6 +19,7 @@ class Model:
         self.rows, self.stamps, self.counts = {}, {}, Counter()
         self.changes = {}  # key -> (status, when)
         self.clock = self.now = 0
+        self.counted_at, self.is_shared = {}, False
 
     def _store(self, key, row):
         self.rows[key], self.stamps[key], self.changes[key] = row, self.clock, (1, self.now)
@@ -28,6 +29,7 @@ class Model:
         if insert:
             self.counts.update(key for key in keys if key not in self.rows)
             for key in keys:
+                self.counted_at[key] = self.clock
                 if self.counts[key] >= self.permit:
                     self._store(key, self.first_rows[key])
                 if self.refresh and key in self.rows:
@@ -45,13 +47,18 @@ class Model:
             del self.counts[key]
             if self.rows.pop(key, None) is not None:
                 self.changes[key] = (2, self.now)
+                if not self.is_shared:
+                    del self.changes[key]
 
     def evict(self):
         expired = [key for key in self.rows if self.limit is not None and self.clock - self.stamps[key] > self.limit]
         self.erase(expired)
+        if self.limit is not None:
+            self.erase([key for key in self.counts if self.clock - self.counted_at[key] > self.limit])
         return len(expired)
 
     def update(self, keys, values, statuses):
+        self.is_shared = True
         for key, (row, status) in dict(zip(keys, zip(values, statuses, strict=True), strict=True)).items():
             if status != 2:
                 self._store(key, row.tobytes())
@@ -64,6 +71,7 @@ class Model:
         self.evict()
         listed = {key: status for key, (status, _) in self.changes.items()} if incremental else self.rows
         self.now += 1
+        self.is_shared = True
         return {key: (1, self.rows[key]) if key in self.rows else (2, ZEROS) for key in listed}, self.now
 
     def end_export(self, began):

@@ -83,7 +83,7 @@ def test_the_stored_names_of_version_1():
     options = (
         "key_dtype value_dtype value_shape default_value permit_filter_value evict_filter_value refresh_on_read seed"
     )
-    others = "version on_device clock period exported token parts delta_rows"
+    others = "version may_have_replicas on_device clock period exported token parts delta_rows"
     part = "live/extent live/used live/keys live/periods live/stamps live/rows erased/extent pending/extent"
     state = table(keys=[1], evict_filter_value=1)._stored_state().result()
     assert set(state) == {*options.split(), *others.split(), *(f"0/{name}" for name in part.split())}
@@ -193,11 +193,20 @@ async def test_a_restore_leaves_a_host_table_on_the_host(device, tmp_path):
 @pytest.fixture(scope="module")
 def good_state():
     m = table(permit_filter_value=2, evict_filter_value=9)
+    m.update(table().export().result())
     m.get([*range(20), *range(20), 50])
     base = m._stored_state().result()
     m.get([30, 30, 31])
     m.erase([3])
     return next_state(m, base)
+
+
+def test_the_counts_of_release_0_1_have_no_age(good_state):
+    old = {name: value for name, value in good_state.items() if "pending/stamps" not in name and "replicas" not in name}
+    m = revived(old)
+    assert m.evict().result() == 0
+    m.get([50])
+    assert 50 in m.keys().result()
 
 
 @pytest.mark.parametrize(

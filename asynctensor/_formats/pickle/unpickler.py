@@ -163,6 +163,11 @@ class Unpickler:
                     raise self.damaged(f"has the unsupported opcode {code!r} at byte {self.cursor.position - 1}")
                 width, run = _OPCODES[code]
                 run(self, int.from_bytes(take(width, _PART), "little") if width else 0)
+        except MemoryError:  # Python needs memory even to leave this block
+            self._stack.clear()
+            self._marked.clear()
+            self._memo.clear()
+            raise
         except IndexError:
             raise self.damaged(f"takes from an empty stack before byte {self.cursor.position}") from None
         if len(self._stack) != 1 or self._marked:
