@@ -12,7 +12,7 @@ MAX_TENSORS = 250_000
 EXPANSION_FREE_BYTES = 1 << 30
 EXPANSION_RATIO = 256
 MAX_PICKLE_STEPS = 8_000_000  # a PyTorch tensor takes about 42
-_STORED_BYTES_PER_STEP = 8  # a chunk of PyTorch's DCP takes about 100 steps, and over 1,000 bytes of its data file
+_STORED_BYTES_PER_STEP = 8  # a chunk of PyTorch's DCP takes about 80 steps, and at least 1,500 bytes of its data file
 
 
 class Budget:
@@ -43,7 +43,7 @@ class Budget:
         most_bytes = MAX_HEADER_BYTES + self._stored_bytes
         if self._header_bytes > most_bytes:
             raise LimitError(f"{self._name} has more than {most_bytes} bytes of headers in all, the limit for its size")
-        most_steps = MAX_PICKLE_STEPS + self._stored_bytes // _STORED_BYTES_PER_STEP
+        most_steps = _steps_for(self._stored_bytes) + self._stored_bytes // _STORED_BYTES_PER_STEP
         if self._steps > most_steps:
             raise LimitError(f"the headers of {self._name} take more than {most_steps} steps, the limit for its size")
 
@@ -74,7 +74,11 @@ def check_expansion(nbytes: int, file: ByteRanges, what: str) -> None:
 
 def pickle_limit(file: ByteRanges) -> int:
     """The most steps, and values, in a file's pickles. It grows with the file, so that a small bomb fails soon."""
-    return min(MAX_PICKLE_STEPS, 1_000_000 + 16 * file.size)
+    return _steps_for(file.size)
+
+
+def _steps_for(size: int) -> int:
+    return min(MAX_PICKLE_STEPS, 1_000_000 + 16 * size)
 
 
 def read_whole(file: ByteRanges, kind: str) -> bytes:

@@ -41,9 +41,9 @@ def _add_array(table: Table, archive: Archive, entry: str, piece: Piece, what: s
     name = entry.removesuffix(_SUFFIX)
     start = archive.read_start(entry, _USUAL_HEADER_BYTES)
     if (needed := npy.header_bytes(start)) > len(start):
-        budget.spend(header_bytes=needed, steps=needed - len(start))
         start = archive.read_start(entry, needed)
     description, fortran_order, shape, offset = npy.read_header(MemoryRanges(what, start))
+    budget.spend(header_bytes=offset, steps=max(0, offset - _USUAL_HEADER_BYTES))
     if description == "|O":
         table.unreadable[name] = "a NumPy array of Python objects"
         return

@@ -66,7 +66,10 @@ def test_one_shard_under_many_names(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "data"),
-    [(".metadata", b"\x80\x04(" + b"}" * 2 * STEPS + b"l."), ("dcp-metadata.json", b"[" + b"{}," * 2 * STEPS + b"0]")],
+    [
+        (".metadata", b"\x80\x04(" + b"}" * 12 * STEPS + b"l."),
+        ("dcp-metadata.json", b"[" + b"{}," * 12 * STEPS + b"0]"),
+    ],
     ids=["PyTorch's", "ours"],
 )
 def test_the_metadata_of_a_distributed_checkpoint(tmp_path, small_budget, name, data):

@@ -4,7 +4,8 @@ import uuid
 import pytest
 
 from asynctensor._stores.remote.server import server_at
-from tests.stores.servers import Proxy, WebServer, s3_server
+from tests.stores.azurite import azurite_server
+from tests.stores.servers import AZURITE, Proxy, WebServer, s3_server
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +17,7 @@ def no_cloud_variables(monkeypatch):
 
 @pytest.fixture(scope="session")
 def s3():
-    with s3_server() as server:
+    with azurite_server() if AZURITE else s3_server() as server:
         yield server
 
 

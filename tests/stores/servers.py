@@ -1,4 +1,4 @@
-"""Servers on loopback: an S3 service, a web server, and a proxy in front of S3. The last two misbehave on demand."""
+"""Servers on loopback: an object store, a web server, and a proxy to the store. The last two misbehave on demand."""
 
 import hashlib
 import http.client
@@ -22,6 +22,7 @@ from benchmarks.ports import free_port
 
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret-key"
 WEED = os.environ.get("ASYNCTENSOR_TEST_WEED")  # SeaweedFS's program, to use in place of moto
+AZURITE = os.environ.get("ASYNCTENSOR_TEST_AZURITE")  # likewise; see azurite.py
 QUICK_RETRIES = {
     "max_retries": 3,
     "backoff": {"init_backoff": timedelta(milliseconds=1), "max_backoff": timedelta(milliseconds=5), "base": 2},
@@ -37,8 +38,16 @@ def options_for(port):
     }
 
 
+def other_name(url):
+    """The same place by another scheme, so that nothing in this process orders the writers of the two."""
+    scheme, _, rest = url.partition("://")
+    return {"s3": "s3a://", "az": "azure://"}[scheme] + rest
+
+
 class S3:
     """`client` is boto3's, so that it is a second opinion."""
+
+    options_for = staticmethod(options_for)
 
     def __init__(self, port):
         import boto3
@@ -66,10 +75,16 @@ class S3:
     def get(self, url):
         return self.client.get_object(**self.address(url))["Body"].read()
 
-    def keys_under(self, url):
+    def remove(self, url):
+        self.client.delete_object(**self.address(url))
+
+    def sizes_under(self, url):
         bucket, prefix = self.address(url + "/").values()
         listed = self.client.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", [])
-        return sorted(each["Key"].removeprefix(prefix) for each in listed)
+        return {each["Key"].removeprefix(prefix): each["Size"] for each in listed}
+
+    def keys_under(self, url):
+        return sorted(self.sizes_under(url))
 
     def open_uploads(self, url):
         bucket, prefix = self.address(url).values()
@@ -229,7 +244,7 @@ class Proxy(Server):
     def __init__(self, s3):
         super().__init__()
         self._port = s3.port
-        self.options = options_for(self.server_port) | {"retry_config": QUICK_RETRIES}
+        self.options = s3.options_for(self.server_port) | {"retry_config": QUICK_RETRIES}
 
     def answer(self, request):
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=30)

@@ -9,7 +9,7 @@ import pytest
 
 import asynctensor as at
 from asynctensor._stores import lease
-from tests.stores.servers import Reply
+from tests.stores.servers import Reply, other_name
 
 LOST = (FileExistsError, BlockingIOError, FileNotFoundError)  # the last if the rival has removed its files
 
@@ -83,7 +83,7 @@ def before_request(position, action):
 def test_a_rival_saves_before_each_request(s3, proxy, folder, kind, ours, monkeypatch):
     monkeypatch.setattr(lease, "ANSWER_SECONDS", 0.5)  # our writer is held up, and so cannot answer the rival
     for position in count():
-        mine, rival = kind(f"{folder}/{position}", proxy.options), kind(f"s3a{folder[2:]}/{position}", s3.options)
+        mine, rival = kind(f"{folder}/{position}", proxy.options), kind(other_name(f"{folder}/{position}"), s3.options)
         saved = []
         if ours != "first":
             rival.write(0)
@@ -100,7 +100,7 @@ def test_a_rival_saves_before_each_request(s3, proxy, folder, kind, ours, monkey
 
 
 def test_two_first_saves_never_share_a_name(s3, proxy, folder):
-    rival = Shards(f"s3a{folder[2:]}", s3.options)
+    rival = Shards(other_name(folder), s3.options)
     meddle = before_request(0, lambda: rival.write(2))
     proxy.meddle = lambda request: "-of-" in request.target and meddle(request)
     with pytest.raises(FileExistsError, match="Another save"):

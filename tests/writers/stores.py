@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from asynctensor._stores.local.sink import LocalSink
+from tests.stores.servers import other_name
 from tests.training.helpers import no_space
 
 
@@ -93,7 +94,7 @@ class Bucket(Store):
 
     def directly(self):
         """The same root by another name and without the proxy, so that nothing in this process orders the two."""
-        twin = Bucket(f"s3a{self.root[2:]}", self.s3, self.proxy)
+        twin = Bucket(other_name(self.root), self.s3, self.proxy)
         twin.options = self.s3.options
         return twin
 
@@ -103,9 +104,7 @@ class Bucket(Store):
         return RemoteSink, "_put_in_turn"
 
     def all_files(self):
-        bucket, prefix = self.s3.address(self.root + "/").values()
-        listed = self.s3.client.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", [])
-        return {each["Key"].removeprefix(prefix): each["Size"] for each in listed}
+        return self.s3.sizes_under(self.root)
 
     def get(self, name):
         return self.s3.get(f"{self.root}/{name}")
@@ -114,4 +113,4 @@ class Bucket(Store):
         self.s3.put(f"{self.root}/{name}", data)
 
     def remove(self, name):
-        self.s3.client.delete_object(**self.s3.address(f"{self.root}/{name}"))
+        self.s3.remove(f"{self.root}/{name}")

@@ -7,7 +7,7 @@ PyTorch's are small `torch.save` archives, one after another. A tensor becomes o
 
 import bisect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -30,7 +30,8 @@ from asynctensor._types import Skeleton
 from asynctensor.layout._dtypes import DTYPES, UINT8, DType
 
 _MOST_GAPS = 64  # in a list, where DCP stores nothing for an empty dict
-_SMALL_METADATA_BYTES = 2 << 20  # it is within the smallest budget, so the folder need not be listed
+_SMALL_METADATA_BYTES = 1 << 20  # too little to be worth a listing of the folder
+_LEAST_DATA_PER_BYTE = 8
 
 
 class OpenFiles(Protocol):
@@ -44,7 +45,7 @@ async def open_checkpoint(index: Location, open_files: OpenFiles, job: Job[Any])
     read_index = partial(call, index.pool, index.read_bytes, dcp_metadata.MAX_BYTES)
 
     async def open_by(data: bytes) -> Catalog:
-        stored = await call(folder.pool, _bytes_beside, index) if len(data) > _SMALL_METADATA_BYTES else 0
+        stored = await call(folder.pool, _bytes_beside, index, len(data))
         names, join = await call(unbounded, parse, data, index.name, ours, stored)
         try:
             files = await open_files([folder.child(name) for name in names], tables=ours)
@@ -62,8 +63,14 @@ async def open_checkpoint(index: Location, open_files: OpenFiles, job: Job[Any])
     return await open_newest(job, await read_index(), open_by, read_index, errors=(FormatError,))
 
 
-def _bytes_beside(index: Location) -> int:
-    states = index.parent().list_states()
+def _bytes_beside(index: Location, index_bytes: int) -> int:
+    """The size of the data files, or where that is not known, the least that such metadata usually describes."""
+    states = {}
+    if index_bytes > _SMALL_METADATA_BYTES:
+        with suppress(PermissionError):
+            states = index.parent().list_states()
+    if not states:  # as on a web server
+        return _LEAST_DATA_PER_BYTE * index_bytes
     return sum(state.size for name, state in states.items() if state is not None and name != index.basename)
 
 
