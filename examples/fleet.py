@@ -1,6 +1,8 @@
 """A trainer that publishes its weights after every step, and two servers that follow it while they answer requests.
 
-    python examples/fleet.py                                # all three, with a client that keeps both servers busy
+POST /pin with {"version": 7} holds a server at that version, also an older one. With null, it follows again.
+
+    python examples/fleet.py                                # all three, with a client that rolls one server back
     python examples/fleet.py trainer --root weights         # or each in a terminal of its own
     python examples/fleet.py replica --root weights --port 8001
 
@@ -43,29 +45,34 @@ def train(arguments):
 def serve(arguments):
     import torch
     import uvicorn
-    from fastapi import Body, FastAPI
+    from fastapi import Body, FastAPI, HTTPException
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(arguments.model), dtype=torch.bfloat16).eval()
     subscriber = at.Subscriber(arguments.root)
     in_use, ready = asyncio.Lock(), asyncio.Event()  # a request and an update each hold the lock
+    one_pin_at_a_time = asyncio.Lock()
+    following = None
+
+    async def take(version=None):
+        update = await subscriber.fetch(version)  # requests go on meanwhile
+        async with in_use:
+            await update.apply(out=model.state_dict())
+            ready.set()
+        print(f"port {arguments.port}: version {update.version} took {update.nbytes:,} bytes", flush=True)
 
     async def follow():
         while True:
             try:
-                update = await subscriber.fetch()  # requests go on meanwhile
-                async with in_use:
-                    await update.apply(out=model.state_dict())
-                ready.set()
-                print(f"port {arguments.port}: version {update.version} took {update.nbytes:,} bytes", flush=True)
-                del update  # one that starts from a full copy holds that
+                await take()
             except (OSError, at.FormatError, at.MismatchError):  # none of these has changed the weights
                 logging.exception("an update failed")
                 await asyncio.sleep(1)
 
     @asynccontextmanager
     async def lifespan(app):
+        nonlocal following
         async with subscriber:
             following = asyncio.create_task(follow())
             yield
@@ -84,6 +91,24 @@ def serve(arguments):
         await ready.wait()
         async with in_use:
             return {"version": subscriber.version, **await asyncio.to_thread(predict, text)}
+
+    @app.get("/versions")
+    async def versions():
+        return await subscriber.versions()
+
+    @app.post("/pin")
+    async def pin(version: Annotated[int | None, Body(embed=True)] = None):
+        nonlocal following
+        async with one_pin_at_a_time:
+            if version is not None and version not in await subscriber.versions():
+                raise HTTPException(404, f"version {version} cannot be fetched")
+            async with in_use:  # so that no update is half applied
+                following.cancel()
+            if version is None:
+                following = asyncio.create_task(follow())
+            else:
+                await take(version)
+            return {"version": subscriber.version}
 
     uvicorn.run(app, host="127.0.0.1", port=arguments.port, log_level="warning")
 
@@ -108,23 +133,40 @@ def run_all(arguments):
         processes = [start("replica", "--port", port) for port in ports]
         processes.append(start("trainer", "--steps", arguments.steps, "--rate", arguments.rate))
         counts, answers = Counter(), defaultdict(set)
+        latest = {}  # by port, the version of its last reply
 
-        async def ask(client, port, version=None):
-            while version != arguments.steps:
-                if any(process.poll() for process in processes):
-                    sys.exit("a process has failed")
+        async def keep_asking(client, port):
+            while True:
                 with suppress(httpx.ConnectError, httpx.ReadTimeout):  # it is starting, or has no weights yet
                     reply = await client.post(f"http://127.0.0.1:{port}/next-token", json={"text": TEXT[:21]})
                     version, *answer = reply.raise_for_status().json().values()
+                    latest[port] = version
                     counts[version] += 1
                     answers[version].add(tuple(answer))
                 await asyncio.sleep(0.02)
 
-        async def keep_busy():
-            async with httpx.AsyncClient(trust_env=False) as client:
-                await asyncio.gather(*(ask(client, port) for port in ports * 2))
+        async def until_they_serve(*versions):
+            latest.clear()
+            while latest != dict(zip(ports, versions, strict=True)):
+                if any(process.poll() for process in processes):
+                    raise RuntimeError("a process has failed")
+                await asyncio.sleep(0.02)
 
-        asyncio.run(keep_busy())
+        async def operate():
+            newest, first = arguments.steps, f"http://127.0.0.1:{ports[0]}"
+            async with httpx.AsyncClient(trust_env=False) as client, asyncio.TaskGroup() as tasks:
+                asking = [tasks.create_task(keep_asking(client, port)) for port in ports * 2]
+                await until_they_serve(newest, newest)
+                kept = (await client.get(f"{first}/versions", timeout=None)).raise_for_status().json()
+                (await client.post(f"{first}/pin", json={"version": kept[0]}, timeout=None)).raise_for_status()
+                await until_they_serve(kept[0], newest)
+                print(f"One replica was rolled back to version {kept[0]}, while the other served version {newest}.")
+                (await client.post(f"{first}/pin", json={"version": None}, timeout=None)).raise_for_status()
+                await until_they_serve(newest, newest)
+                for task in asking:
+                    task.cancel()
+
+        asyncio.run(operate())
     for version in sorted(answers):
         print(f"version {version} gave {counts[version]} replies: {answers[version]}")
     if any(len(each) > 1 for each in answers.values()):

@@ -17,12 +17,15 @@ from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.plans.copy import copy_regions
 from asynctensor._engine.regions import Regions, pick
 from asynctensor._errors import MismatchError
+from asynctensor._formats.published.manifest import Manifest
 from asynctensor._interop.capture import label
 from asynctensor._io.read.delivery import Delivery
 from asynctensor._io.read.options import ReadOptions
+from asynctensor._io.read.selection import Rename
 from asynctensor._io.read.tree import TreeReader
 from asynctensor._io.sources.catalog import Catalog
-from asynctensor._publish.fetching import Fetched, State
+from asynctensor._publish.downloading import State
+from asynctensor._publish.fetching import Fetched
 from asynctensor._publish.patching import Differs, Patcher, hash_segments
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.serial import SerialQueue
@@ -37,11 +40,16 @@ class Progress:
     def __init__(self) -> None:
         self.queue = SerialQueue()
         self.state: State | None = None
-        self.iterated = 0  # the version that `async for` gave last
+        self.iterated: Manifest | None = None  # the version that `async for` gave last
 
     def forget(self) -> None:
         self.state = None
-        self.iterated = 0
+        self.iterated = None
+
+    def offer_again(self, version: Manifest) -> None:
+        """Have `async for` give this version once more, unless it has been applied by then."""
+        if self.iterated == version:
+            self.iterated = None
 
 
 class Application:
@@ -57,10 +65,14 @@ class Application:
                 f"the update to version {self._version} has only changes, so pass the weights of the version before as "
                 "out; for new arrays, fetch with a new Subscriber"
             )
+        if options.rename is not None and not fetched.target.follows_all:
+            options = replace(options, rename=_only_followed(options.rename, fetched.target))
         self._reader = TreeReader(options)
 
     def launch(self, job: Job[Any]) -> Transfer[Any]:
-        job.total_bytes = self._fetched.target.manifest.nbytes
+        target = self._fetched.target
+        job.total_bytes = target.table.nbytes_of(list(target.followed))
+        job.cancellation.add_callback(partial(self._progress.offer_again, target.manifest))
         work = self._make_arrays if self._reader.out is None else self._fill_out
         return self._reader.launch(job, work, queue=self._progress.queue)
 
@@ -157,6 +169,14 @@ class Application:
                 "written, and the next fetch starts from a full copy"
             ) from None
         return patcher
+
+
+def _only_followed(rename: Rename, state: State) -> Rename:
+    """Skip the tensors that were not fetched, which a key could otherwise select by their new names."""
+    if not callable(rename):  # the reader refuses it
+        return rename
+    others = {name for row, name in enumerate(state.table.names) if row not in state.followed}
+    return lambda name: None if name in others else rename(name)
 
 
 def hashes_of(state: State, row: int) -> bytes:

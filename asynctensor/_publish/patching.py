@@ -3,7 +3,7 @@
 The second stores values and adds nothing, so tensors that share memory come out right however often they are written.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from asynctensor._formats.published import delta
 from asynctensor._formats.published.delta import Bits, Change, Hashes, Positions, Segments
 from asynctensor._publish import elements
 from asynctensor._publish.elements import Elements
+from asynctensor._publish.encoding import bits_of
 
 _POSITION_BYTES = np.dtype(np.intp).itemsize
 _LEAST_COST = 2048  # what the calls for a segment cost, as bytes of elements; it bounds how long a chunk holds the GIL
@@ -82,8 +83,7 @@ class Patch:
                 later = self._edits[position + 1 :]
         if later:
             values = values.copy()
-        for positions, steps in map(self._decode, later):
-            values[positions] += steps
+            _edit_in_place(values, later)
         return values
 
 
@@ -102,6 +102,31 @@ async def hash_segments(pipeline: Pipeline, regions: Regions, segments: Segments
 
     await pipeline.run(map(hash_chunk, split_rows(pick(segments.sizes, chosen), pipeline.piece_bytes)))
     return hashes
+
+
+async def fold(pipeline: Pipeline, weights: Regions, segments: Segments, edits: Mapping[int, list[Edit]]) -> None:
+    """Apply edits in one pass to a private copy on the host, which a failure may spoil. Raises Differs."""
+
+    async def fold_chunk(chunk: list[int]) -> None:
+        for segment in chunk:
+            values = bits_of(weights, segments, segment)
+            _edit_in_place(values, edits[segment])
+            if delta.hash_of(values) != edits[segment][-1].change.hash:
+                raise Differs(segment)
+
+    chosen = sorted(edits)
+    groups = split_rows(pick(segments.sizes, chosen), pipeline.piece_bytes)
+    await pipeline.run(fold_chunk(pick(chosen, group)) for group in groups)
+
+
+def _edit_in_place(values: Bits, edits: list[Edit]) -> None:
+    """`values` is a whole segment."""
+    for edit in edits:
+        if edit.change.elements:
+            positions, steps = delta.decode(edit.data, edit.change.elements, values.dtype, len(values), edit.file)
+            values[positions] += steps
+        else:
+            values[:] = edit.data.view(values.dtype)
 
 
 class Patcher:
@@ -127,14 +152,6 @@ class Patcher:
 
     async def write(self, pipeline: Pipeline) -> None:
         await pipeline.run(self._write(pipeline, writes) for writes in self._writes)
-
-    async def patch_in_one_pass(self, pipeline: Pipeline) -> None:
-        """For a private copy, which a failure may spoil."""
-
-        async def patch(chunk: list[int]) -> None:
-            await self._write(pipeline, await self._prepare(pipeline, chunk))
-
-        await pipeline.run(map(patch, self._chunks(pipeline)))
 
     def _chunks(self, pipeline: Pipeline) -> Iterator[list[int]]:
         costs = [self._patches[segment].cost + _LEAST_COST for segment in self._chosen]

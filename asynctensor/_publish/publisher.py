@@ -23,7 +23,7 @@ class Publisher(WriterBlock):
     Args:
         root: The folder or URL that holds the versions. One Publisher at a time may publish there.
         dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
-        full_every: The number of versions from one full copy to the next.
+        full_every: The most versions from one full copy to the next. One comes sooner if the deltas outweigh it.
         keep: How many full copies stay, with the deltas after them.
         storage_options: Options for the store behind a URL, such as credentials.
 

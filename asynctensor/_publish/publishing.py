@@ -5,7 +5,8 @@ writes a delta, a full copy or both, under names of their own. The manifest, wri
 conditional write, so a number is never given twice.
 
 The snapshot of the last version is the *base* of the next delta. Encoding overwrites it, so a full copy follows any
-failure.
+failure. A version also gets one when a new Subscriber could not reach it otherwise, or only by more bytes of deltas
+than the weights have.
 """
 
 import json
@@ -24,7 +25,7 @@ from asynctensor._io.save import SaveTarget
 from asynctensor._io.write.files import write_side_by_side
 from asynctensor._io.write.payload import CapturedPayload, Payload
 from asynctensor._publish.encoding import Encoder
-from asynctensor._publish.root import Root
+from asynctensor._publish.root import Files, Root
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.tasks import call
 from asynctensor._runtime.threads import logger, unbounded
@@ -32,7 +33,15 @@ from asynctensor._stores.descriptors import FileSlot
 from asynctensor._types import DTypeLike, Tree
 
 LOCK_NAME = ".publisher.lock"
+_FEW_BYTES = 64 << 10  # deltas that are this small in all are mostly headers, and not worth a full copy
 _ADVICE = "wait for the transfer that `publish` returns before changing the weights"
+
+
+class _Chain(NamedTuple):
+    """What a new Subscriber reads to reach a version: the last full copy, and the deltas after it."""
+
+    files: Files  # as they were just after their commits
+    delta_bytes: int
 
 
 class _Base(NamedTuple):
@@ -43,6 +52,7 @@ class _Base(NamedTuple):
     tree: str
     copies: Regions
     hashes: Hashes
+    chain: _Chain | None  # None if its files could not be looked up
 
 
 class VersionWriter:
@@ -57,6 +67,7 @@ class VersionWriter:
         self.base: _Base | None = None
         self.has_leftovers = False
         self._newest: int | None = None  # the root's newest version, if that is certain
+        self._committed = 0  # its own last version, whose number stays taken if the root is emptied
 
     def begin(self, job: Job[Any]) -> None:
         if self.lock.take(job):
@@ -71,8 +82,33 @@ class VersionWriter:
             with suppress(OSError):  # they harm nothing
                 self.root.remove_leftovers()
         if self._newest is None:
-            self._newest = max(self.root.versions(), default=0)
+            self._newest = max([self._committed, *self.root.versions()])
         return self._newest + 1
+
+    def is_delta_enough(self, base: _Base, delta_bytes: int) -> bool:
+        """Say whether the version after `base` can do without a full copy."""
+        last = base.manifest
+        if base.chain is None or last.number + 1 - last.last_full >= self.full_every:
+            return False
+        if base.chain.delta_bytes + delta_bytes > max(last.nbytes, _FEW_BYTES):
+            return False
+        changed = self.root.first_changed(base.chain.files)
+        if changed is not None:
+            logger.warning("%s in %s was removed or changed, so a full copy is published", changed, self.root.name)
+        return changed is None
+
+    def chain_of(self, version: Manifest, base: _Base | None) -> _Chain | None:
+        """Note the files of a version that has just been committed."""
+        try:
+            files = self.root.files_of(version)
+        except OSError as error:
+            logger.warning("version %d is published, but the next will be a full copy: %s", version.number, error)
+            return None
+        if version.has_full:
+            return _Chain(files, 0)
+        assert base is not None
+        assert base.chain is not None
+        return _Chain(base.chain.files | files, base.chain.delta_bytes + version.delta_bytes)
 
     def commit(self, version: Manifest) -> bool:
         """Commit a version, or remove its files if its number is taken."""
@@ -80,7 +116,7 @@ class VersionWriter:
         if not self.root.commit(version):
             self.discard(version)
             return False
-        self._newest = version.number
+        self._newest = self._committed = version.number
         self._confirm(version)
         return True
 
@@ -175,7 +211,7 @@ class Publication:
             if tree != base.tree:
                 metadata[delta.TREE_KEY] = tree
             changes = encoder.contents(metadata)
-            if number - base.manifest.last_full < writer.full_every:
+            if await call(root.pool, writer.is_delta_enough, base, changes.nbytes):
                 last_full = base.manifest.last_full
         version = Manifest(
             number=number,
@@ -196,7 +232,8 @@ class Publication:
             raise
         if not await call(root.pool, writer.commit, version):
             return None
-        writer.base = _Base(version, self._layout, tree, payload.regions, encoder.hashes)
+        chain = await call(root.pool, writer.chain_of, version, base)
+        writer.base = _Base(version, self._layout, tree, payload.regions, encoder.hashes, chain)
         return version
 
     async def _write(

@@ -1,12 +1,13 @@
 """The versions under a root: how they are committed, listed and removed. All of it blocks."""
 
+import errno
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from asynctensor._background import Retention
 from asynctensor._errors import FormatError
@@ -14,9 +15,13 @@ from asynctensor._formats.published import manifest
 from asynctensor._formats.published.manifest import Manifest
 from asynctensor._formats.safetensors import shard_index
 from asynctensor._formats.table import MAX_HEADER_BYTES
+from asynctensor._stores.base import FileState
 from asynctensor._stores.file_object import BytesSource
 from asynctensor._stores.local.sink import temporary_stem
+from asynctensor._stores.remote.path import BucketPath
 from asynctensor._stores.resolve import locate_root
+
+Files: TypeAlias = dict[str, FileState | None]  # by their paths within the root
 
 _START_OF_FILE = re.compile(r"(?:version|delta)-[0-9]{8,}[-.].*")
 
@@ -28,8 +33,42 @@ class Root:
         self.name = self.location.name
         self.pool = self.location.pool
 
+    def check_bucket_exists(self) -> None:
+        if isinstance(self.location, BucketPath):
+            self.location.check_bucket_exists()
+
+    def names(self) -> list[str]:
+        return self.location.list()
+
     def versions(self) -> list[int]:
-        return manifest.versions_among(self.location.list())
+        return manifest.versions_among(self.names())
+
+    def files_of(self, version: Manifest) -> Files:
+        """Look up its manifest, and its full copy if it has one, or else its delta. Raises FileNotFoundError."""
+        paths = [manifest.manifest_name(version.number)]
+        if version.has_full:
+            states = self._states([version.full_name])
+            paths += [path for path in states if "/" in path] or [version.full_name]
+        else:
+            states = self._states([])
+            paths.append(version.delta_name)
+        for path in paths:
+            if path not in states:
+                raise FileNotFoundError(errno.ENOENT, "Removed since it was written", self.location.child(path).name)
+        return {path: states[path] for path in paths}
+
+    def first_changed(self, files: Files) -> str | None:
+        """Name one of `files` that has since been removed, replaced or written to."""
+        states = self._states({path.partition("/")[0] for path in files if "/" in path})
+        return next((path for path in files if path not in states or states[path] != files[path]), None)
+
+    def _states(self, folders: Iterable[str]) -> Files:
+        """List the root, and these folders in it."""
+        states = self.location.list_states()
+        for folder in folders:
+            for name, state in self.location.child(folder).list_states().items():
+                states[f"{folder}/{name}"] = state
+        return states
 
     def read(self, number: int) -> Manifest:
         file = self.location.child(manifest.manifest_name(number))

@@ -1,24 +1,28 @@
 """`Subscriber` and its updates. The dunder coroutines here run on the caller's event loop."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Self, final
+from typing import Any, Self, TypeVar, final
 
 import anyio
 import numpy as np
 
 from asynctensor._errors import TransferCancelled
 from asynctensor._io.read.options import Missing, ReadOptions
-from asynctensor._io.read.selection import Rename
+from asynctensor._io.read.selection import Rename, Selection
 from asynctensor._publish import fetching
 from asynctensor._publish.applying import Application, Progress, hashes_of
-from asynctensor._publish.fetching import Fetched, RootReplaced
+from asynctensor._publish.fetching import Fetched
 from asynctensor._publish.root import Root
+from asynctensor._publish.watching import RootReplaced, fetchable_versions
+from asynctensor._runtime.arguments import whole_number
 from asynctensor._runtime.job import Job
-from asynctensor._runtime.tasks import all_ended
+from asynctensor._runtime.tasks import Coro, all_ended
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._types import PlaceLike, Tree
+
+T = TypeVar("T")
 
 
 @final
@@ -27,7 +31,7 @@ class Update:
 
     Attributes:
         version: The number of the version.
-        nbytes: The size of the files that were fetched.
+        nbytes: The size of the files that were fetched, less the tensors that ``keys`` leaves out.
         changed: The names of the tensors that differ from the subscriber's version, or all of them if it had none.
     """
 
@@ -35,7 +39,8 @@ class Update:
     nbytes: int
     changed: list[str]
 
-    def __init__(self, progress: Progress, fetched: Fetched) -> None:
+    def __init__(self, progress: Progress, fetched: Fetched, keys: list[str] | None) -> None:
+        self._keys = keys
         self._progress = progress
         self._fetched = fetched
         self.version = fetched.target.manifest.number
@@ -73,7 +78,7 @@ class Update:
 
         Returns:
             A transfer whose result is the published tree, with the arrays of ``out`` if that was given. With
-            ``rename``, it is a flat dict by name.
+            ``rename``, or a subscriber's ``keys``, it is a flat dict by name.
 
         Raises:
             ValueError: The update has only deltas, and ``out`` is missing.
@@ -88,6 +93,7 @@ class Update:
             framework=framework,
             out=out,
             like=like,
+            keys=self._keys,
             rename=rename,
             strict=strict,
             missing=missing,
@@ -109,11 +115,12 @@ class Subscriber:
     cancels the fetches, ends such loops, and waits for the updates that are being applied.
 
     Args:
-        root: The folder or URL that holds the versions. It need not exist yet.
+        root: The folder or URL that holds the versions. A folder need not exist yet, but a bucket must.
+        keys: Names, glob patterns or subtrees, as for ``load``. Only these tensors are fetched and applied.
         storage_options: Options for the store behind a URL, such as credentials.
 
     Raises:
-        TypeError: ``root`` is not a path or a URL.
+        TypeError: ``root`` is not a path or a URL, or ``keys`` has something other than strings.
         ValueError: ``root`` is on a web server.
 
     Example:
@@ -123,10 +130,22 @@ class Subscriber:
         ...             await update.apply(out=model.state_dict())
     """
 
-    def __init__(self, root: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        keys: str | Iterable[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         self._root = Root(root, storage_options)
+        if isinstance(keys, Iterator):  # each fetch needs them
+            keys = list(keys)
+        Selection(keys, None)  # it checks them
+        self._keys: list[str] | None = None
+        if keys is not None:
+            self._keys = [keys] if isinstance(keys, str) else list(keys)
         self._progress = Progress()
-        self._fetches: set[Job[Update]] = set()
+        self._fetches: set[Job[Any]] = set()
         self._has_left = False
 
     @property
@@ -135,23 +154,48 @@ class Subscriber:
         state = self._progress.state
         return None if state is None else state.manifest.number
 
-    def fetch(self) -> Transfer[Update]:
-        """Start to wait for a version newer than ``version``, and then to download and verify it.
+    def versions(self) -> Transfer[list[int]]:
+        """Start to list the versions that can be fetched.
 
-        It goes to the newest version by the cheaper way: the deltas since ``version``, or a full copy and the deltas
+        It checks that the files which each needs are there and whole. Only ``fetch`` reads and verifies their tensors.
+
+        Returns:
+            A transfer whose result is their numbers, oldest first.
+
+        Raises:
+            FileNotFoundError: The bucket does not exist. The transfer raises this.
+
+        Example:
+            >>> *_, previous, newest = await subscriber.versions()
+        """
+        return self._start(f"the listing of {self._root.name}", "listing", partial(fetchable_versions, root=self._root))
+
+    def fetch(self, version: int | None = None) -> Transfer[Update]:
+        """Start to wait for a version, and then to download and verify it.
+
+        It goes there by the cheaper way: the deltas since the subscriber's own version, or a full copy and the deltas
         after it. It touches no weights, and starts after the updates that are being applied.
+
+        Args:
+            version: The very version to fetch, which may be older than the subscriber's or not yet published. By
+                default it is the newest, as soon as that is newer than the subscriber's.
 
         Returns:
             A transfer whose result is the update. One that starts from a full copy holds that in host memory.
 
         Raises:
-            FormatError: A file that is needed is damaged, missing or from another root. The transfer raises this.
+            FormatError: A file that is needed is damaged, missing or from another root. The message names the newest
+                version that can be fetched. The transfer raises this and the following.
+            FileNotFoundError: ``version`` is no longer kept, or the bucket does not exist.
+            MismatchError: One of the subscriber's ``keys`` matches nothing.
 
         Example:
             >>> update = await subscriber.fetch()
             >>> weights = await update.apply(place="cuda:0")
         """
-        return self._fetch(iterating=False)
+        if version is not None:
+            version = whole_number("version", version, least=1)
+        return self._fetch(version, iterating=False)
 
     def __aiter__(self) -> Self:
         return self
@@ -159,8 +203,8 @@ class Subscriber:
     async def __anext__(self) -> Update:
         try:
             if not self._has_left:
-                update = await self._fetch(iterating=True)
-                self._progress.iterated = update.version
+                update = await self._fetch(None, iterating=True)
+                self._progress.iterated = update._fetched.target.manifest  # noqa: SLF001
                 return update
         except TransferCancelled:
             if not self._has_left:
@@ -184,14 +228,34 @@ class Subscriber:
     def __repr__(self) -> str:
         return f"<Subscriber {self._root.name}, at version {self.version}>"
 
-    def _fetch(self, *, iterating: bool) -> Transfer[Update]:
+    def _fetch(self, version: int | None, *, iterating: bool) -> Transfer[Update]:
+        work = partial(self._find_update, version=version, iterating=iterating)
+        return self._start(f"the fetch from {self._root.name}", "fetch", work)
+
+    def _start(self, label: str, kind: str, work: Callable[[Job[T]], Coro[T]]) -> Transfer[T]:
         # It claims no path, since it waits for the publisher, which may be in this process.
-        with Job[Update](f"the fetch from {self._root.name}", kind="fetch") as job:
+        with Job[T](label, kind=kind) as job:
             job.on_end(partial(self._fetches.discard, job))
             self._fetches.add(job)
             self._progress.queue.hold_back(job)
-            job.start(partial(_fetch, job, self._root, self._progress, iterating))
+            job.start(partial(work, job))
         return Transfer(job)
+
+    async def _find_update(self, job: Job[Update], version: int | None, iterating: bool) -> Update:
+        """The work of a fetch, which runs on our threads."""
+        progress = self._progress
+        state = progress.state
+        known = None if state is None else state.manifest
+        iterated = progress.iterated
+        if iterating and iterated is not None and (known is None or iterated.number > known.number):
+            known = iterated
+        try:
+            return Update(
+                progress, await fetching.fetch(job, self._root, self._keys, state, known, version), self._keys
+            )
+        except RootReplaced:
+            progress.forget()
+            raise
 
     def _close(self) -> Transfer[None]:
         self._has_left = True
@@ -204,24 +268,12 @@ class Subscriber:
         return Transfer(job, wait_cancels=False)
 
 
-async def _fetch(job: Job[Update], root: Root, progress: Progress, iterating: bool) -> Update:
-    state = progress.state
-    newer_than = 0 if state is None else state.manifest.number
-    if iterating:
-        newer_than = max(newer_than, progress.iterated)
-    try:
-        return Update(progress, await fetching.fetch(job, root, state, newer_than))
-    except RootReplaced:
-        progress.forget()
-        raise
-
-
 def _changed(fetched: Fetched) -> list[str]:
     base = fetched.base
     target = fetched.target
     table = target.table
     if base is None:
-        return list(table.names)
+        return [table.names[row] for row in sorted(target.followed)]
     if fetched.weights is None:
         rows = {target.segments.rows[segment] for segment in np.flatnonzero(base.hashes != target.hashes).tolist()}
         return [table.names[row] for row in sorted(rows)]
@@ -230,5 +282,5 @@ def _changed(fetched: Fetched) -> list[str]:
     return [
         name
         for row, name in enumerate(table.names)
-        if before.get(name) != (table.dtypes[row], table.shapes[row], hashes_of(target, row))
+        if row in target.followed and before.get(name) != (table.dtypes[row], table.shapes[row], hashes_of(target, row))
     ]

@@ -31,8 +31,8 @@ def publish(publisher, tree):
     return publisher.publish(tree).result(60).result(60)
 
 
-def fetch(subscriber):
-    return subscriber.fetch().result(60)
+def fetch(subscriber, version=None):
+    return subscriber.fetch(version).result(60)
 
 
 def catch_up(subscriber, out=None, *args, **options):

@@ -12,6 +12,7 @@ import zstandard
 import asynctensor as at
 from asynctensor._formats.published import delta, manifest
 from asynctensor._publish import fetching
+from asynctensor._publish.downloading import Download
 from asynctensor._publish.root import Root
 from asynctensor._stores import lease
 from tests.publish.helpers import assert_weights, catch_up, fetch, publish, weights_at
@@ -142,10 +143,11 @@ def test_decompression_is_bounded_by_the_index(claim):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("moment", ["_chain", "_read_full_copy", "_read_deltas"])
+@pytest.mark.parametrize("moment", ["_chain", "_read_full_copy", "deltas"])
 @pytest.mark.parametrize("is_late", [False, True])
 def test_retention_under_a_fetch(store, monkeypatch, moment, is_late):
-    subscriber, original = at.Subscriber(store.root, **store.options), getattr(fetching._Attempt, moment)
+    owner = Download if moment == "deltas" else fetching._Attempt
+    subscriber, original = at.Subscriber(store.root, **store.options), getattr(owner, moment)
     with at.Publisher(store.root, full_every=2, keep=1, **store.options) as publisher:
         publish(publisher, weights_at(1))
         out = None if is_late or moment == "_read_full_copy" else catch_up(subscriber)
@@ -156,7 +158,7 @@ def test_retention_under_a_fetch(store, monkeypatch, moment, is_late):
             publish(publisher, weights_at(3))
             return original(*args)
 
-        monkeypatch.setattr(fetching._Attempt, moment, overtaken)
+        monkeypatch.setattr(owner, moment, overtaken)
         assert_weights(catch_up(subscriber, out), weights_at(3))
 
 
@@ -172,7 +174,7 @@ def test_a_listing_that_misses_both_the_new_version_and_the_retired_ones(tmp_pat
             publish(publisher, weights_at(3))
             return found
 
-        monkeypatch.setattr(Root, "versions", lambda _: [2])
+        monkeypatch.setattr(Root, "names", lambda _: [manifest.manifest_name(2)])
         monkeypatch.setattr(fetching._Attempt, "_chain", overtaken)
         assert_weights(catch_up(at.Subscriber(tmp_path)), weights_at(3))
 

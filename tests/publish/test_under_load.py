@@ -1,6 +1,7 @@
 """Servers that answer throughout: no reply mixes two versions."""
 
 import asyncio
+import re
 import subprocess
 import sys
 
@@ -53,3 +54,5 @@ def test_the_example_with_a_tiny_model(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Both replicas reached version 30, and each version gave one answer." in done.stdout
+    rollback = re.search(r"rolled back to version (\d+), while the other served version 30", done.stdout)
+    assert int(rollback[1]) < 30

@@ -139,6 +139,10 @@ class BucketPath(Location):
             return self._object.states_inside()
         return {}
 
+    def check_bucket_exists(self) -> None:
+        """Raise FileNotFoundError for a missing bucket, which `list` takes for an empty one."""
+        self._object.states_inside()
+
     def remove(self) -> None:
         with suppress(FileNotFoundError):
             self._object.delete()
