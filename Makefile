@@ -4,7 +4,9 @@ BIN := .venv/bin
 PADDLE_BIN := .venv-paddle/bin
 CUDA_BIN := .venv-cuda/bin
 SYCL_BIN := .venv-sycl/bin
-VLLM_BIN := .venv-vllm/bin
+VLLM ?= 0.32.0
+VLLM_ENV := .venv-vllm-$(VLLM)
+VLLM_BIN := $(VLLM_ENV)/bin
 WEED := .tools/seaweedfs/bin/weed
 
 # Compiling all of PyTorch, JAX and the rest takes minutes, so Python compiles what is imported, and must keep it.
@@ -16,7 +18,6 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
-VLLM := vllm==0.32.0
 STANDIN_TORCH := torch==2.14.1
 STANDIN_SOURCES := $(addprefix tests/cuda_standin/,build.sh runtime.cpp torch_kernels.cpp launch.h kernel.h ptx.py startup.py)
 STANDIN_PYTEST := $(CUDA_BIN)/python -m pytest -q -n 2 --require-gpu --ignore tests/paddle
@@ -87,7 +88,7 @@ test-sycl: .venv-sycl/.test
 	OCL_ICD_FILENAMES=$(CURDIR)/.venv-sycl/lib/libintelocl.so $(SYCL_BIN)/python -m pytest -q tests/sycl
 
 # The vLLM plug-in in the vLLM team's own package, on the CPU. Its environment takes 3 GB, so .ci/run leaves it out.
-test-vllm: .venv-vllm/.test
+test-vllm: $(VLLM_ENV)/.test
 	$(VLLM_BIN)/python -m pytest -q tests/vllm_plugin $(ARGS)
 
 # The S3 tests against SeaweedFS, which unlike moto checks signatures. It needs micromamba.
@@ -159,13 +160,13 @@ endif
 	$(PADDLE_BIN)/python $(INSTALL) -e ".[test-paddle]"
 	touch $@
 
-.venv-vllm/.test: pyproject.toml
-	test -x $(VLLM_BIN)/python || $(PYTHON) -m venv .venv-vllm
+$(VLLM_ENV)/.test: pyproject.toml
+	test -x $(VLLM_BIN)/python || $(PYTHON) -m venv $(VLLM_ENV)
 	$(VLLM_BIN)/python -m pip install -q "$(TORCH)+cpu" 2>/dev/null \
 	|| $(VLLM_BIN)/python -m pip install -q "$(TORCH)" --index-url $(TORCH_CPU_INDEX)
-	$(VLLM_BIN)/python -m pip install -q --no-deps "$(VLLM)"
-	$(VLLM_BIN)/python tests/vllm_plugin/requirements.py > .venv-vllm/requirements.txt
-	$(VLLM_BIN)/python -m pip install -q --no-warn-conflicts -r .venv-vllm/requirements.txt -e . pytest pytest-asyncio pytest-timeout
+	$(VLLM_BIN)/python -m pip install -q --no-deps "vllm==$(VLLM)"
+	$(VLLM_BIN)/python tests/vllm_plugin/requirements.py > $(VLLM_ENV)/requirements.txt
+	$(VLLM_BIN)/python -m pip install -q --no-warn-conflicts -r $(VLLM_ENV)/requirements.txt -e . pytest pytest-asyncio pytest-timeout
 	touch $@
 
 $(WEED):

@@ -5,7 +5,8 @@ As a program, it is one of two ranks: `python -m tests.vllm_plugin.engine RANK R
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
@@ -23,6 +24,7 @@ from vllm.config.weight_transfer import WeightTransferConfig
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
+from vllm.v1.worker.gpu_worker import Worker
 
 import asynctensor as at
 
@@ -52,23 +54,36 @@ def assert_same_parameters(model, other):
 
 @contextmanager
 def following(root, config, model):
-    """Gives a function that makes one update, as vLLM's worker does."""
+    """Gives a function that makes one update, through the methods of vLLM's own worker."""
     transfer = WeightTransferConfig(backend="asynctensor")
     engine = WeightTransferEngineFactory.create_engine(transfer, config, torch.device("cpu"), model)
-    engine.init_transfer_engine(engine.parse_init_info({"root": str(root)}))
+    worker = object.__new__(Worker)  # its constructor needs a GPU
+    vars(worker).update(
+        vllm_config=config,
+        model_runner=mock.Mock(extensible_kv_cache=None),
+        weight_transfer_engine=engine,
+        _weight_update_active=False,
+        _incomplete_weight_updates=set(),
+        _weight_update_kv_cache_loan=ExitStack(),
+        _kv_cache_reclaimable=False,
+    )
+    worker.init_weight_transfer_engine({"root": str(root)})
 
     def update(**wanted):
-        with set_current_vllm_config(config):
-            engine.start_weight_update()
-            try:
-                engine.receive_weights(engine.parse_update_info(wanted))
-            finally:
-                engine.finish_weight_update()
+        worker.start_weight_update()
+        worker.update_weights(wanted)
+        worker.finish_weight_update()
 
     try:
         yield update
     finally:
         engine.shutdown()
+
+
+def discard_weights(model):
+    """What a level-2 sleep leaves."""
+    for parameter in model.parameters():
+        parameter.data.fill_(torch.nan)
 
 
 def one_of_two_ranks(rank, rendezvous, model, root, published):
@@ -78,6 +93,12 @@ def one_of_two_ranks(rank, rendezvous, model, root, published):
     nbytes = at.statistics().routes["file->cpu"]
     assert_same_parameters(loaded, load(default))
     with following(root, ours, loaded) as update:
+        try:
+            update(version=2 - int(rank), timeout=(0.1, 60)[int(rank)])  # the first rank waits in vain
+        except (TimeoutError, at.AsyncTensorError):
+            assert_same_parameters(loaded, load(default))
+        else:
+            raise AssertionError("one rank took an update without the other")
         update()
     assert_same_parameters(loaded, load(configure(published, "auto", tensor_parallel_size=2)))
     print(nbytes)

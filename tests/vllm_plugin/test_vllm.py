@@ -3,6 +3,9 @@
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,18 +13,39 @@ from safetensors.torch import load_file, save_file
 
 import asynctensor as at
 from tests.support import ROOT, run_python
-from tests.vllm_plugin.engine import assert_same_parameters, configure, following, join_ranks, load
+from tests.vllm_plugin.engine import assert_same_parameters, configure, discard_weights, following, join_ranks, load
+
+# isort: split
+import vllm  # only now, when `engine` has given it its settings
+from vllm.triton_utils import HAS_TRITON
+
+RELEASE = int(vllm.__version__.split(".")[1])
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    if RELEASE >= 34 and not HAS_TRITON:
+        pytest.skip("from 0.34 on, vLLM builds no model on an x86 CPU without triton-cpu")
     folder = tmp_path_factory.mktemp("tiny")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
     LlamaForCausalLM(LlamaConfig(vocab_size=512, **sizes)).bfloat16().save_pretrained(folder)
     join_ranks(configure(folder, "auto"), tmp_path_factory.mktemp("ranks") / "rendezvous")
     return folder
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    """For tests that run in every release, and so without vLLM's config and process groups."""
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    for module in ("loader", "updates"):
+        for name in ("get_tp_group", "get_pp_group"):
+            monkeypatch.setattr(
+                f"asynctensor.integrations._vllm.{module}.{name}", lambda: SimpleNamespace(world_size=1)
+            )
 
 
 def variant(tiny, folder, weights=None):
@@ -68,8 +92,6 @@ def test_damage_is_found_unless_verify_is_off(tiny, tmp_path):
 
 
 def test_secondary_weights_come_with_their_prefix(tiny):
-    from types import SimpleNamespace
-
     from vllm.model_executor.model_loader import get_model_loader
 
     config = configure(tiny, "asynctensor")
@@ -78,6 +100,45 @@ def test_secondary_weights_come_with_their_prefix(tiny):
     names = list(load_file(tiny / "model.safetensors"))
     given = [name for name, _ in loader.get_all_weights(config.model_config, model)]
     assert sorted(given) == sorted([*names, *(f"draft.{name}" for name in names)])
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "strategy", "prefetches"),
+    [
+        ("nfs4", None, True),
+        ("lustre", None, True),
+        ("ext4", None, False),
+        ("ext4", "prefetch", True),
+        ("nfs", "eager", True),
+    ],
+)
+def test_vllm_prefetches_as_with_its_own_loader(tmp_path, monkeypatch, one_rank, filesystem, strategy, prefetches):
+    from vllm.config import LoadConfig
+    from vllm.model_executor.model_loader import get_model_loader, weight_utils
+
+    weights = {f"w{number}": torch.full((1000,), float(number)) for number in range(3)}
+    at.save(weights, tmp_path, shard_bytes=4000).result()
+    monkeypatch.setattr(weight_utils, "_get_fs_type", lambda _: filesystem)
+    monkeypatch.setattr(weight_utils, "_prefetch_all_checkpoints", prefetch := mock.Mock())
+    loader = get_model_loader(LoadConfig(load_format="asynctensor", safetensors_load_strategy=strategy))
+    before = at.statistics().routes.get("file->cpu", 0)
+    given = dict(loader.get_all_weights(SimpleNamespace(model=str(tmp_path), revision=None), torch.nn.Module()))
+    torch.testing.assert_close(given, weights)
+    assert at.statistics().routes["file->cpu"] - before == 12_000
+    shards = sorted(map(str, tmp_path.glob("*.safetensors")))
+    assert [call.args[0] for call in prefetch.call_args_list] == ([shards] if prefetches else [])
+
+
+@pytest.mark.parametrize("release", ["0.31.2", "0.37.0", "1.32.0", "dev"])
+def test_another_release_is_refused_at_the_start(tmp_path, monkeypatch, one_rank, release):
+    from vllm.config import LoadConfig
+    from vllm.model_executor.model_loader import get_model_loader
+
+    monkeypatch.setattr(vllm, "__version__", release)
+    with pytest.raises(RuntimeError, match=f"support vLLM 0.32 to 0.36, but this is vLLM {release}"):
+        get_model_loader(LoadConfig(load_format="asynctensor"))
+    with pytest.raises(RuntimeError, match="support vLLM"), following(tmp_path, None, None):
+        pass
 
 
 def test_registering_does_not_import_the_package():
@@ -108,21 +169,141 @@ def test_an_unread_tensor_acts_as_the_tensor_would(tmp_path):
         assert torch.equal(use(unread), use(values.clone()))
 
 
-def test_updates_follow_a_root(tiny, tmp_path):
-    weights, config = load_file(tiny / "model.safetensors"), configure(tiny, "asynctensor")
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_updates_follow_a_root_through_sleeps_and_failures(tiny, tmp_path, is_tied):
+    weights = load_file(tiny / "model.safetensors")
+    options = {"hf_overrides": {"tie_word_embeddings": is_tied}}
+    if is_tied:
+        del weights["lm_head.weight"]
+    config = configure(variant(tiny, tmp_path / "0", weights), "asynctensor", **options)
+    config.model_config.enable_sleep_mode = True
     model = load(config)
-    with at.Publisher(tmp_path / "root") as publisher, following(tmp_path / "root", config, model) as update:
-        for version, names in enumerate(
-            [list(weights), ["model.layers.1.self_attn.k_proj.weight"], ["lm_head.weight"]], 1
-        ):
+
+    def assert_serves(version):
+        assert_same_parameters(model, load(configure(tmp_path / str(version), "auto", **options)))
+
+    def publish(tree):
+        if is_tied:  # as a state_dict has it
+            tree = tree | {"lm_head.weight": weights["model.embed_tokens.weight"]}
+        return publisher.publish(tree).result().result()
+
+    with at.Publisher(tmp_path / "root", keep=9) as publisher, following(tmp_path / "root", config, model) as update:
+        for names in [list(weights), ["model.layers.1.self_attn.k_proj.weight"], ["model.embed_tokens.weight"]]:
             for name in names:
                 weights[name].view(-1)[::7] += 1
-            assert publisher.publish(weights).result().result() == version
+            version = publish(weights)
+            variant(tiny, tmp_path / str(version), weights)
+            discard_weights(model)
             update(version=version)
-            assert_same_parameters(model, load(configure(variant(tiny, tmp_path / str(version), weights), "auto")))
+            assert_serves(version)
         with pytest.raises(TimeoutError):
             update(timeout=0.1)
-        assert_same_parameters(model, load(configure(tmp_path / "3", "auto")))
+        assert_serves(3)
+
+        query = "model.layers.0.self_attn.q_proj.weight"
+        publish({query: weights[query] + 1, "unknown": torch.ones(1)})  # it fails with a fused layer half filled
+        with pytest.raises(ValueError, match="unknown"):
+            update()
+        update(version=2, exact=True)
+        assert_serves(2)
+        version = publish({name: tensor for name, tensor in weights.items() if "down_proj" not in name})
+        with pytest.raises(at.MismatchError, match=r"nothing for .*layers\.0\.mlp\.down_proj"):
+            update(version=version)
+
+
+class Plain(torch.nn.Module):
+    """A model without vLLM's layers, which any release can reload."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.trained = (torch.nn.Linear(200, 100, bias=False).requires_grad_(False) for _ in range(2))
+
+    def load_weights(self, weights):
+        from vllm.model_executor.models.utils import AutoWeightsLoader
+
+        return AutoWeightsLoader(self).load_weights(weights)
+
+
+@pytest.fixture(params=["layerwise", "direct"])
+def plain(request, tmp_path, one_rank):
+    """A model, and a function that updates it from `tmp_path`."""
+    from vllm.model_executor.model_loader import reload
+
+    model = Plain()
+    reload.record_metadata_for_reloading(model)
+    if request.param == "direct":
+        direct = pytest.importorskip("vllm.model_executor.model_loader.reload.direct")
+        direct.track_loaded_params(model)
+        model.load_weights(Plain().state_dict().items())
+        direct.record_checkpoint_layout(model)
+        assert direct.reloads_directly(model)
+    config = mock.MagicMock(speculative_config=None)
+    config.model_config.configure_mock(quantization=None, word_embeddings_untied_by_checkpoint=False)
+    with following(tmp_path, config, model) as update:
+        yield model, update
+
+
+def publish_plain(root, steps):
+    """Gives the weights of each step."""
+    published = []
+    with at.Publisher(root) as publisher:
+        for step in steps:
+            weights = {"frozen.weight": torch.ones(100, 200), "trained.weight": torch.eye(100, 200) * step}
+            publisher.publish(weights).result().result()
+            published.append(weights)
+    return published
+
+
+def assert_holds(model, weights):
+    torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
+
+
+def test_pins_and_rollbacks_after_a_sleep(plain, tmp_path):
+    model, update = plain
+    published = publish_plain(tmp_path, [1, 2, 3])
+    for wanted, version in [
+        ({"version": 2, "exact": True}, 2),
+        ({}, 3),
+        ({"version": 2}, 3),
+        ({"version": 1, "exact": True}, 1),
+        ({"version": 1, "exact": True}, 1),
+        ({"version": 3}, 3),
+    ]:
+        discard_weights(model)
+        update(**wanted)
+        assert_holds(model, published[version - 1])
+
+
+def test_a_failure_before_the_weights_are_in_hand_leaves_the_model(plain, tmp_path):
+    model, update = plain
+    first, *_ = publish_plain(tmp_path, [1, 2, 3])
+    next(tmp_path.glob("delta-00000002-*")).unlink()
+    update(version=1, exact=True)
+    for wanted, error in [
+        ({"version": 3, "exact": True}, at.FormatError),
+        ({"version": 9, "exact": True, "timeout": 0.1}, TimeoutError),
+        ({"exact": True}, ValueError),
+        ({"version": "3"}, ValueError),
+        ({}, at.FormatError),
+    ]:
+        with pytest.raises(error):
+            update(**wanted)
+        assert_holds(model, first)
+    (mended,) = publish_plain(tmp_path, [4])
+    update(version=4, exact=True)
+    assert_holds(model, mended)
+
+
+def test_a_new_root_is_followed(plain, tmp_path):
+    model, update = plain
+    publish_plain(tmp_path, [1, 2])
+    update(version=2)
+    shutil.rmtree(tmp_path)
+    (new,) = publish_plain(tmp_path, [7])
+    with suppress(at.FormatError):  # unless the fetch in the background has met it
+        update(version=1)
+    update(version=1)
+    assert_holds(model, new)
 
 
 def test_two_ranks_each_read_about_half_and_take_the_same_update(tiny, tmp_path):

@@ -1,11 +1,16 @@
 """A weight-transfer engine that follows the root of a `Publisher`.
 
 vLLM renames and fuses weights, so deltas cannot be applied to its own. Each rank keeps a host copy under the
-published names, and hands vLLM the tensors that have changed.
+published names, and hands vLLM all of it: a level-2 sleep discards the weights, and a direct reload requires them all.
+
+vLLM's worker calls `start_weight_update`, `receive_weights` and `finish_weight_update`, but never the last after a
+failure. So the whole reload is part of `receive_weights`, and begins only when every rank has the weights in hand.
 """
 
-import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +21,11 @@ from vllm.model_executor.model_loader import reload
 import asynctensor
 from asynctensor._errors import AsyncTensorError, MismatchError
 from asynctensor._interop.frameworks.registry import is_array
+from asynctensor._interop.matching import listed
+from asynctensor._runtime.arguments import whole_number
 from asynctensor._trees.walk import flatten
 from asynctensor._types import Tree
 
-_BLOCK = re.compile(r"(?:.*?\.)??\d+\.")  # a name up to its first number, such as "model.layers.7."
 _FAILED = 2**62
 
 
@@ -33,6 +39,13 @@ class Root(WeightTransferInitInfo):  # type: ignore[misc]
 class Wanted(WeightTransferUpdateInfo):  # type: ignore[misc]
     version: int | None = None  # the least; without it, any that is newer than the present one
     timeout: float | None = 600.0  # of the wait for each version, in seconds
+    exact: bool = False  # that very version, also an older one
+
+    def __post_init__(self) -> None:
+        if self.version is not None:
+            self.version = whole_number("version", self.version, least=1 if self.exact else 0)
+        elif self.exact:
+            raise ValueError("exact needs a version")
 
 
 class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
@@ -45,50 +58,88 @@ class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
         self._subscriber = asynctensor.Subscriber(init_info.root, storage_options=init_info.storage_options)
         self._next = self._subscriber.fetch()  # it downloads while vLLM goes on serving
         self._weights: Tree = None
-        self._stale: set[str] = set()  # the names that vLLM has older values for than the host copy
+        self._served = 0  # the version that the model was given last
 
     def start_weight_update(self) -> None:
-        (getattr(reload, "start_reload", None) or reload.initialize_layerwise_reload)(self.model)
+        pass
 
     def finish_weight_update(self) -> None:
-        (getattr(reload, "finish_reload", None) or reload.finalize_layerwise_reload)(self.model, self.model_config)
+        pass
 
     def receive_weights(self, update_info: Wanted) -> None:
         subscriber = self._subscriber
         if subscriber is None:
             raise RuntimeError("call init_weight_transfer_engine with a root before update_weights")
-        least = (subscriber.version or 0) + 1 if update_info.version is None else update_info.version
-        while True:  # a rank that finds a newer version than the others takes them with it
-            try:
-                while (subscriber.version or 0) < least:
-                    self._apply_next(subscriber, update_info.timeout)
-            except BaseException:
-                _range_over_ranks(_FAILED)
-                raise
-            oldest, least = _range_over_ranks(subscriber.version or 0)
-            if least == _FAILED:
-                raise AsyncTensorError("another rank could not fetch the update, so no rank has taken it")
-            if oldest == least:
-                break
-        # vLLM builds a layer anew from what it is given, so a tensor goes with all that may be fused with it.
-        _, names, tensors = flatten(self._weights, is_array)
-        blocks = set(map(_block_of, self._stale))
-        self.model.load_weights(pair for pair in zip(names, tensors, strict=True) if _block_of(pair[0]) in blocks)
-        self._stale.clear()
+        if self._next.done() and not _has_succeeded(self._next):  # its cause may be gone by now
+            self._next = subscriber.fetch()
+        if subscriber.version is None:  # the root may have been replaced
+            self._served = 0
+        version = _highest_of_ranks(partial(self._choose, subscriber, update_info))
+        _highest_of_ranks(partial(self._take, subscriber, version, update_info.timeout))
+        self._served = version  # also if the model refuses it, so that the next update goes on to a newer one
+        self._reload()
 
-    def _apply_next(self, subscriber: "asynctensor.Subscriber", timeout: float | None) -> None:
-        try:
-            update = self._next.result(timeout)
-            self._stale.update(update.changed)
+    def _choose(self, subscriber: "asynctensor.Subscriber", wanted: Wanted) -> int:
+        """Wait for a version that is wanted, and give its number."""
+        least = self._served + 1 if wanted.version is None else wanted.version
+        if wanted.exact:
+            return least
+        held = subscriber.version
+        if held is not None and held >= least:
+            return held
+        while (update := self._next.result(wanted.timeout)).version < least:
             try:
-                self._weights = update.apply(self._weights, framework="torch").result()
-            except MismatchError:  # other names or shapes; the next fetch starts from a full copy
-                if self._weights is None:
-                    raise
-                self._weights = None
-        finally:
-            if self._next.done():
+                self._apply(subscriber, update)
+            finally:
                 self._next = subscriber.fetch()
+        return update.version
+
+    def _take(self, subscriber: "asynctensor.Subscriber", version: int, timeout: float | None) -> int:
+        """Bring the host copy to this very version."""
+        if self._next.done() and _has_succeeded(self._next) and self._next.result().version == version:
+            fetching = self._next
+        else:
+            self._next.cancel()
+            fetching = subscriber.fetch(version)
+        try:
+            while not self._apply(subscriber, fetching.result(timeout)):
+                fetching = subscriber.fetch(version)
+        finally:
+            fetching.cancel()
+            self._next = subscriber.fetch()
+        return version
+
+    def _apply(self, subscriber: "asynctensor.Subscriber", update: "asynctensor.Update") -> bool:
+        """False if the host copy does not fit the update. The next fetch then starts from a full copy."""
+        try:
+            self._weights = update.apply(self._weights, framework="torch").result()
+            return True
+        except MismatchError:  # other names or shapes, or values that a layer has changed in place
+            if self._weights is None:
+                raise
+        self._weights = None
+        if subscriber.version is None:  # the update may have only deltas
+            return False
+        return self._apply(subscriber, update)
+
+    def _reload(self) -> None:
+        _, names, tensors = flatten(self._weights, is_array)
+        if hasattr(reload, "start_reload"):  # from vLLM 0.34 on
+            reload.start_reload(self.model)
+            finish = partial(reload.finish_reload, self.model, self.model_config, self.device)
+        else:
+            reload.initialize_layerwise_reload(self.model)
+            finish = partial(reload.finalize_layerwise_reload, self.model, self.model_config)
+        try:
+            loaded = self.model.load_weights(zip(names, tensors, strict=True))
+        except BaseException:
+            with suppress(Exception):  # or the next reload would go on with the half-filled layers of this one
+                finish()
+            raise
+        finish()
+        # As at vLLM's own start, quantized models are not checked: they have parameters that no file holds.
+        if loaded is not None and self.model_config.enable_sleep_mode and self.model_config.quantization is None:
+            _check_all_loaded(self.model, loaded)
 
     def shutdown(self) -> None:
         subscriber = self._subscriber
@@ -99,16 +150,37 @@ class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
             subscriber.__exit__(None, None, None)
 
 
-def _block_of(name: str) -> str:
-    """The names without a number, among them embeddings that may be tied, form one block."""
-    found = _BLOCK.match(name)
-    return found[0] if found else ""
+def _has_succeeded(transfer: "asynctensor.Transfer[Any]") -> bool:
+    """For one that is done."""
+    try:
+        transfer.result()
+    except Exception:
+        return False
+    return True
 
 
-def _range_over_ranks(version: int) -> tuple[int, int]:
-    """The lowest and the highest among the ranks that serve one copy of the model."""
-    both = torch.tensor([-version, version], device="cpu")
-    for group in (get_tp_group(), get_pp_group()):
-        if group.world_size > 1:
-            torch.distributed.all_reduce(both, torch.distributed.ReduceOp.MAX, group.cpu_group)
-    return -int(both[0]), int(both[1])
+def _check_all_loaded(model: Any, loaded: Collection[str]) -> None:
+    """Raise if a parameter was left as it was, which after a sleep is without values. Tied ones have several names."""
+    covered = {id(each) for name, each in model.named_parameters(remove_duplicate=False) if name in loaded}
+    missing = [name for name, each in model.named_parameters() if id(each) not in covered]
+    if missing:
+        raise MismatchError(
+            f"the published weights have nothing for {listed(missing)}; a model that may sleep needs all of its "
+            "weights in each version, also the frozen ones",
+            missing,
+        )
+
+
+def _highest_of_ranks(step: Callable[[], int]) -> int:
+    """Take a step on each of the ranks that serve one copy of the model. If it fails on one, all raise."""
+    result = _FAILED
+    try:
+        result = step()
+    finally:
+        highest = torch.tensor([result], device="cpu")
+        for group in (get_tp_group(), get_pp_group()):
+            if group.world_size > 1:
+                torch.distributed.all_reduce(highest, torch.distributed.ReduceOp.MAX, group.cpu_group)
+    if int(highest) == _FAILED:
+        raise AsyncTensorError("another rank could not fetch the update, so no rank has taken it")
+    return int(highest)
