@@ -17,6 +17,8 @@ _running: ContextVar[list[Any] | None] = ContextVar("asynctensor_prefetch_loader
 class LoaderMarks(NamedTuple):
     end_of_dataloader: bool
     remainder: int
+    iteration: int  # its epoch
+    loader: Any
 
 
 def _gradient_state() -> Any:
@@ -57,19 +59,24 @@ def _remove(loader: Any) -> None:
 def current_marks() -> LoaderMarks | None:
     """For the producer, just after it has read a batch."""
     running = _running.get()
-    return LoaderMarks(running[-1].end_of_dataloader, running[-1].remainder) if running else None
+    if not running:
+        return None
+    loader = running[-1]
+    return LoaderMarks(loader.end_of_dataloader, loader.remainder, loader.iteration, loader)
 
 
 class LoaderInHand:
     """The stand-in, for one pass of the consumer."""
 
     end_of_dataloader, remainder = False, -1
+    iteration = 0
+    loader: Any = None
     _is_entered = False
 
     def show(self, marks: LoaderMarks | None) -> None:
         """With None it leaves, as a loader does at its end."""
         if marks is not None:
-            self.end_of_dataloader, self.remainder = marks
+            self.end_of_dataloader, self.remainder, self.iteration, self.loader = marks
         if (marks is not None) != self._is_entered:
             self._is_entered = marks is not None
             with suppress(AttributeError):  # accelerate's state has been reset

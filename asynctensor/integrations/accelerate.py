@@ -13,13 +13,16 @@ import torch
 from accelerate import Accelerator
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import gather_object
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from asynctensor._interop.matching import Match, Rules, Side
+from asynctensor._prefetch.accelerate_state import LoaderInHand
 from asynctensor._types import Tree
 
 __all__ = ["load_state", "state_of"]
 
 _SHARDED = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "XLA")
+_SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def state_of(accelerator: Accelerator) -> dict[str, Any]:
@@ -35,7 +38,8 @@ def state_of(accelerator: Accelerator) -> dict[str, Any]:
         A tree for ``Checkpointer.save`` or ``save``.
 
     Raises:
-        ValueError: The state is sharded over the processes, as with FSDP or DeepSpeed.
+        ValueError: The state is sharded over the processes, as with FSDP or DeepSpeed. Or a data loader is within an
+            epoch whose order cannot be drawn again.
 
     Example:
         >>> state = state_of(accelerator)
@@ -47,7 +51,9 @@ def state_of(accelerator: Accelerator) -> dict[str, Any]:
     }
     own = {
         "random": _random_state(accelerator.device),
-        "dataloaders": list(map(_loader_state, accelerator._dataloaders)),
+        "dataloaders": [
+            _loader_state(loader, _running_pass(accelerator, loader)) for loader in accelerator._dataloaders
+        ],
     }
     return state | {"step": accelerator.step, "processes": gather_object([own])}
 
@@ -155,9 +161,45 @@ def _set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
         torch.get_device_module(device.type).set_rng_state(state[device.type].cpu(), device)
 
 
-def _loader_state(loader: Any) -> dict[str, Any]:
-    """What decides the order of its next epoch, and where it is within this one if it keeps track of that."""
-    state = {"epoch": loader.iteration}
+def _running_pass(accelerator: Accelerator, loader: Any) -> Any:
+    """Find what is giving the loader's batches: itself, a copy from `skip_first_batches`, or `prefetch`'s stand-in."""
+    for running in accelerator.gradient_state.dataloader_references:
+        if running is None:
+            continue
+        inner = running.loader if isinstance(running, LoaderInHand) else running
+        if inner is loader or _sampler_of(inner) is _sampler_of(loader):
+            return running
+    return None
+
+
+def _sampler_of(loader: Any) -> Any:
+    """Find the sampler of single indices, under those that batch, shard and skip."""
+    for name in "batch_sampler", "sampler":
+        if (inner := getattr(loader, name, None)) is not None:
+            return _sampler_of(inner)
+    return loader
+
+
+def _check_repeatable(sampler: Any) -> None:
+    if not isinstance(sampler, _SHUFFLERS) or hasattr(sampler, "set_epoch"):
+        return
+    remedy = "use a sampler whose order depends only on set_epoch"
+    if isinstance(sampler, RandomSampler):
+        remedy = "give the Accelerator dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True)"
+    raise ValueError(
+        f"a data loader is within an epoch whose order its {type(sampler).__name__} cannot draw again, so a resumed "
+        f"run would repeat and skip samples; {remedy}, or save between epochs"
+    )
+
+
+def _loader_state(loader: Any, running: Any) -> dict[str, Any]:
+    """What decides the order of its next batches, and where it is within the epoch if it keeps track of that."""
+    state = {"epoch": loader.iteration if running is None else running.iteration}
+    if running is not None:
+        if not running.end_of_dataloader:
+            _check_repeatable(_sampler_of(loader))
+        elif not loader.use_stateful_dataloader:
+            state["epoch"] += 1  # it would count the epoch only when asked for one more batch
     if isinstance(sampler := loader.get_sampler(), SeedableRandomSampler):
         state["seed"] = sampler.initial_seed
     if (generator := getattr(loader, "synchronized_generator", None)) is not None:

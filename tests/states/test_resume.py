@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 
 import asynctensor as at
 from asynctensor.integrations.accelerate import load_state, state_of
@@ -61,3 +61,35 @@ def test_another_number_of_processes_gets_the_weights_and_a_warning():
     with pytest.warns(RuntimeWarning, match="of 2 process"):
         load_state(second, state | {"processes": state["processes"] * 2})
     assert torch.equal(model.weight, saved.weight)
+
+
+def shuffled(*, seedable):
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=seedable))
+    return accelerator, accelerator.prepare(torch.utils.data.DataLoader(torch.arange(12), 2, shuffle=True))
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda loader: at.prefetch(loader, "cpu")], ids=["plain", "prefetched"])
+def test_each_batch_of_an_epoch_can_be_resumed_from(wrap):
+    accelerator, loader = shuffled(seedable=True)
+    batches, states = [], []
+    for _ in range(2):
+        for batch in wrap(loader):
+            batches.append(batch.tolist())
+            states.append(state_of(accelerator))
+    for done, state in enumerate(states[:-1], 1):
+        torch.manual_seed(done)
+        accelerator, loader = shuffled(seedable=True)
+        load_state(accelerator, state)
+        rest = [batch.tolist() for batch in accelerator.skip_first_batches(loader, done % 6)]
+        assert rest == batches[done : done + 6 - done % 6], done
+
+
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_a_state_within_an_epoch_that_cannot_be_drawn_again_is_refused(skipped):
+    accelerator, loader = shuffled(seedable=False)
+    for index, _ in enumerate(accelerator.skip_first_batches(loader, skipped) if skipped else loader, skipped + 1):
+        if index < 6:
+            with pytest.raises(ValueError, match="use_seedable_sampler=True"):
+                state_of(accelerator)
+        else:
+            assert state_of(accelerator)["processes"][0]["dataloaders"] == [{"epoch": 1}]
