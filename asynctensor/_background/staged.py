@@ -5,6 +5,7 @@ is the commit. One that it replaces is first moved aside, and `recover` puts tha
 renames. A folder that is removed first loses its name. All of this blocks, and needs the `RootLock` of the parent.
 """
 
+import errno
 import os
 import shutil
 from collections.abc import Callable, Collection, Sequence
@@ -17,20 +18,30 @@ from asynctensor._stores.root_lock import RootLock
 
 _UNFINISHED = ".unfinished-checkpoint"
 _REPLACED = ".replaced-checkpoint"
+_CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EPERM)  # gcsfuse answers the first
 
 
 class StagedFolder:
     """A `with` block gives the folder to fill, and commits it unless the block fails.
 
     A folder of the same name gives way, but keeps the files that the new one lacks, except those named in `transient`.
+    `token` keeps twins apart where the filesystem has no locks. Ranks that fill one folder set it to the same value.
     """
 
     def __init__(self, path: str | os.PathLike[str], lock: RootLock, *, transient: Collection[str] = ()) -> None:
         self.final = Path(path).absolute()  # the program may change its directory meanwhile
-        self.hidden_root = self.final.parent / _UNFINISHED
-        self.staged = self.hidden_root / self.final.name
+        self.token = os.urandom(6).hex()
+        self.was_moved_by_file = False  # by the commit, as the folder could not be renamed
         self._lock = lock
         self._transient = transient
+
+    @property
+    def hidden_root(self) -> Path:
+        return self.final.parent / _UNFINISHED / self.token
+
+    @property
+    def staged(self) -> Path:
+        return self.hidden_root / self.final.name
 
     def __enter__(self) -> Path:
         self.begin()
@@ -47,9 +58,23 @@ class StagedFolder:
     def begin(self) -> None:
         """Remove what a killed writer left."""
         self._lock.take()
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.hidden_root)
+        shutil.rmtree(self.hidden_root.parent, ignore_errors=True)  # a twin that was displaced may still write there
         recover(self.final.parent)
+
+    def can_rename(self) -> bool:
+        """Try whether the filesystem renames a folder that holds a file, which a mounted bucket may not."""
+        probe = self.hidden_root / "probe"
+        probe.mkdir(parents=True)
+        try:
+            (probe / "file").touch()
+            probe.rename(probe.with_name("renamed"))
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            return False
+        finally:
+            self.clean_up()
+        return True
 
     def commit(self) -> None:
         """Give the folder its name, if it was made. Anything beside it is copied to the root too."""
@@ -61,9 +86,11 @@ class StagedFolder:
 
     def clean_up(self) -> None:
         """Remove what is left after a commit or a failure. What stays is left to the next `begin`."""
+        shutil.rmtree(self.hidden_root, ignore_errors=True)
         with suppress(OSError):
-            self._lock.check()  # or it is another writer's
-            shutil.rmtree(self.hidden_root, ignore_errors=True)
+            self.hidden_root.parent.rmdir()
+        with suppress(OSError):
+            self._lock.check()  # or what lies aside is another writer's
             recover(self.final.parent)
 
     def _rename(self) -> None:
@@ -74,12 +101,24 @@ class StagedFolder:
         for path in [*self.staged.rglob("*"), self.staged]:
             if not path.is_symlink():
                 syscalls.sync_folder(str(path))  # which serves for a file too
-        if replaces:
-            aside = self.final.parent / _REPLACED
-            aside.mkdir(exist_ok=True)
-            self.final.rename(aside / self.final.name)
-        self.staged.rename(self.final)
+        self._lock.check()  # again, since a twin that came during the sync removes these files
+        try:
+            if replaces:
+                aside = self.final.parent / _REPLACED
+                aside.mkdir(exist_ok=True)
+                self.final.rename(aside / self.final.name)
+            self.staged.rename(self.final)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            self._move_by_file()
         syscalls.sync_folder(str(self.final.parent))
+
+    def _move_by_file(self) -> None:
+        """Keep the checkpoint where only small folders can be renamed, although that is not all or nothing."""
+        self.was_moved_by_file = True
+        shutil.copytree(self.staged, self.final, copy_function=os.replace, dirs_exist_ok=True)
+        shutil.rmtree(self.staged)
 
     def _superseded(self, folder: str, names: list[str]) -> list[str]:
         new = self.staged / os.path.relpath(folder, self.final)
@@ -93,7 +132,7 @@ class StagedFile(StagedFolder):
 
     def __enter__(self) -> Path:
         self.begin()
-        self.hidden_root.mkdir()
+        self.hidden_root.mkdir(parents=True)
         return self.staged
 
     def _rename(self) -> None:

@@ -3,16 +3,20 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import warnings
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers.integrations import MLflowCallback
 
 import asynctensor as at
 from asynctensor._background import host_memory, spare_memory
@@ -21,6 +25,7 @@ from asynctensor.integrations.transformers import CheckpointMixin, Trainer, _lar
 from asynctensor.integrations.transformers._saves import Saves
 from tests.integrations.trainer_runs import Stock, make_model, make_trainer
 from tests.support import ONE_THREAD, ROOT, eventually
+from tests.writers.contract import without_locks
 
 
 def assert_equal(actual, expected):
@@ -280,3 +285,81 @@ def test_a_job_that_was_held_up_before_its_first_save_does_not_remove_its_twins_
     assert names(tmp_path) == ["checkpoint-4"]
     trained(Trainer, tmp_path, max_steps=2, save_total_limit=1)  # it may go back, now that it knows
     assert names(tmp_path) == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_stock_logger_is_told_of_each_folder_once_it_is_whole(crashes, stock, tmp_path, monkeypatch):
+    gate, finish, uploads = threading.Event(), LocalSink.finish, []
+    monkeypatch.setattr(LocalSink, "finish", lambda sink: (gate.wait(60), finish(sink)))
+
+    def log_model(name, artifacts, **_):
+        uploads.append((name, names(artifacts["model_path"]), threading.current_thread()))
+
+    logger = object.__new__(MLflowCallback)  # without the package, which only its constructor and `setup` need
+    logger._initialized = logger._log_artifacts = True
+    logger._auto_end_run = False
+    logger._ml_flow = SimpleNamespace(pyfunc=SimpleNamespace(log_model=log_model, PythonModel=object))
+    logger.on_log = lambda *_, **__: None
+
+    class Watch(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 4:
+                assert (uploads, list(tmp_path.glob("checkpoint*"))) == ([], [])
+                gate.set()
+                if crashes:
+                    raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError) if crashes else nullcontext():
+        assert trained(Trainer, tmp_path, callbacks=[logger, Watch()], save_total_limit=1)[1] == []
+    steps = [2] if crashes else [2, 4, 6]
+    assert uploads == [(f"checkpoint-{n}", names(stock / "checkpoint-2"), threading.current_thread()) for n in steps]
+
+
+@pytest.mark.parametrize("most_files", [0, 3])
+def test_where_folders_cannot_be_renamed_it_saves_the_stock_way(most_files, stock, tmp_path, monkeypatch):
+    def rename(source, target, real=os.rename):
+        if os.path.isdir(source) and len(os.listdir(source)) > most_files:
+            raise OSError(errno.EMFILE, "Too many open files")  # as gcsfuse does
+        real(source, target)
+
+    monkeypatch.setattr(os, "rename", rename)
+    [warning] = trained(Trainer, tmp_path)[1]
+    assert "cannot be renamed" in warning
+    assert names(tmp_path) == names(stock)
+    for name in names(stock):
+        assert_same_checkpoint(tmp_path / name, stock / name)
+
+
+def test_twins_without_locks_do_not_fill_one_folder(tmp_path):
+    first, second = Saves(), Saves()
+    with without_locks(), first.training(), second.training():
+        folders = [saves.folder(str(tmp_path), "checkpoint-2") for saves in (first, second)]
+        first.begin(folders[0], 2)
+        second.begin(folders[1], 2)
+        for folder, text in (folders[1], "second"), (folders[0], "first"):
+            folder.staged.mkdir(parents=True, exist_ok=True)
+            (folder.staged / "weights").write_text(text)
+        first.commit(folders[0], [], None, None)
+        with pytest.raises(BlockingIOError):
+            first.wait()
+        second.commit(folders[1], [], None, None)
+    assert (tmp_path / "checkpoint-2/weights").read_text() == "second"
+
+
+def test_a_save_that_is_made_the_stock_way_takes_the_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr("asynctensor.integrations.transformers._support.transformers.__version__", "6.0.0")
+    twin = Saves()
+    with twin.training(), pytest.raises(BlockingIOError, match="only one Trainer"):
+        twin.claim(twin.folder(str(tmp_path), "checkpoint-1"), 1)
+        trained(Trainer, tmp_path)
+    assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
+def test_a_checkpoint_with_a_file_cut_short_does_not_push_out_a_whole_one(name, stock, tmp_path):
+    for step in 2, 4:
+        shutil.copytree(stock / f"checkpoint-{step}", tmp_path / f"checkpoint-{step}")
+    cut = tmp_path / "checkpoint-4" / name
+    os.truncate(cut, cut.stat().st_size - 30)
+    trained(Trainer, tmp_path, save_steps=6, save_total_limit=2)
+    assert names(tmp_path) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]

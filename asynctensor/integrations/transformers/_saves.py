@@ -1,14 +1,18 @@
 """What a Trainer keeps for its checkpoints: the writer and the lock of its output folder, and the snapshot memory."""
 
+import json
 import os
 import re
 import shutil
+import threading
 import warnings
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import safetensors
 from transformers import trainer_utils
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
@@ -23,7 +27,6 @@ from asynctensor._background import (
 )
 from asynctensor.integrations.transformers._large_files import LargeFile, LargeFiles
 
-_LOCK_NAME = ".trainer.lock"
 _NEEDED_TO_RESUME = ("model*", "adapter_model*", "pytorch_model*", OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME)
 _JIT_MARKER = "checkpoint-is-incomplete.txt"
 _CHECKPOINT = re.compile(rf"{trainer_utils.PREFIX_CHECKPOINT_DIR}-([0-9]+)")
@@ -32,16 +35,21 @@ _CHECKPOINT = re.compile(rf"{trainer_utils.PREFIX_CHECKPOINT_DIR}-([0-9]+)")
 class _Output(WriterBlock):
     """One output folder. A search for hyper-parameters has one for each trial."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, lock: RootLock) -> None:
         self.run_dir = run_dir
-        self.lock = _lock_of(run_dir)
+        self.lock = lock
+        self.can_rename: bool | None = None  # until it is tried
         self.writer = self._writer = BackgroundWriter(str(run_dir), lock=self.lock)
 
 
 class Saves:
     """The training thread uses it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_pushed: bool = False) -> None:
+        # `push_to_hub` uploads all of the output folder, except the names that start with an underscore.
+        self._lock_name = "_trainer.lock" if is_pushed else ".trainer.lock"
+        self.on_save: Callable[[], object] | None = None  # the callbacks' event, held back until the commit
+        self._is_committed = threading.Event()  # of the latest checkpoint
         self.hidden_run_dir: str | None = None  # while the stock save runs
         self.is_scheduled = False  # the training loop asked for this save, so every rank is making it
         self._files: LargeFiles | None = None
@@ -60,12 +68,18 @@ class Saves:
             with ExitStack() as self._closing:
                 yield
         finally:
-            self._closing = self._output = self._files = None
+            self._closing = self._output = self._files = self.on_save = None
             self._steps_at_start = {}
 
     def note_start(self, run_dir: str) -> None:
-        """Note which checkpoints the run could have resumed from."""
+        """Note which checkpoints the run could have resumed from, after putting back any that a kill left aside."""
         root = Path(os.path.realpath(run_dir))
+        if needs_recovery(root):
+            lock = self._lock_of(root)
+            with suppress(BlockingIOError):  # a live run does so by itself
+                lock.take()
+                recover(root)
+            lock.release()
         self._steps_at_start[root] = _steps_in(root)
 
     def warn(self, message: str) -> None:
@@ -88,24 +102,51 @@ class Saves:
     def wait(self) -> None:
         if self._output is not None:
             self._output.writer.wait().result()
+        self.tell_callbacks()
 
-    def raise_failure(self) -> None:
+    def poll(self) -> None:
+        """Raise the failure of the latest checkpoint, or tell the callbacks of its commit, if either has come."""
         if self._output is not None:
             self._output.writer.raise_failure()
+        self.tell_callbacks()
+
+    def tell_callbacks(self, *, block: bool = False) -> None:
+        if block and self._output is not None:
+            self._output.writer.block()
+        if self.on_save is not None and self._is_committed.is_set():
+            on_save = self.on_save
+            self.on_save = None
+            on_save()
 
     def folder(self, run_dir: str, name: str) -> StagedFolder:
         root = Path(os.path.realpath(run_dir))
         if self._output is None or self._output.run_dir != root:
             assert self._closing is not None
-            self._output = self._closing.enter_context(_Output(root))
+            self._output = self._closing.enter_context(_Output(root, self._lock_of(root)))
         return StagedFolder(root / name, self._output.lock, transient=[_JIT_MARKER])
 
-    def begin(self, folder: StagedFolder, step: int) -> None:
-        folder.begin()
+    def _lock_of(self, root: Path) -> RootLock:
+        return RootLock(root, self._lock_name, "Trainer", temporary=True)  # a stock Trainer leaves no such file
+
+    def claim(self, folder: StagedFolder, step: int) -> None:
+        """Take the lock, also for a save that is made the stock way."""
+        assert self._output is not None
+        self._output.lock.take()
         self._check_not_outdated(folder.final.parent, step)
+
+    def begin(self, folder: StagedFolder, step: int) -> bool:
+        """Get ready to fill the folder. False if the filesystem could not rename it."""
+        assert self._output is not None
+        self.claim(folder, step)
+        folder.begin()
+        if self._output.can_rename is None:
+            self._output.can_rename = folder.can_rename()
+        if not self._output.can_rename:
+            return False
         # The save on SIGTERM makes the folder ahead of us, and after a kill a Trainer would try to resume from it.
         if folder.final.is_dir() and os.listdir(folder.final) == [_JIT_MARKER]:
             shutil.rmtree(folder.final)
+        return True
 
     def _check_not_outdated(self, root: Path, step: int) -> None:
         """Refuse a job that was held up before its first save, whose rotation would remove its twin's checkpoints."""
@@ -126,18 +167,9 @@ class Saves:
         spared = []
         if best is not None:
             spared.append(Path(os.path.realpath(Path(best).parent), Path(best).name))
-        work = partial(_commit, folder, files, self._output.lock, limit, spared)
+        self._is_committed = threading.Event()
+        work = partial(_commit, folder, files, self._output, limit, spared, self._is_committed)
         self._output.writer.submit(f"the checkpoint {folder.final}", work)
-
-
-def recover_if_idle(run_dir: Path) -> None:
-    """Before a resume, put back a checkpoint that a killed run had moved aside. A live run does so by itself."""
-    if needs_recovery(run_dir):
-        lock = _lock_of(run_dir)
-        with suppress(BlockingIOError):
-            lock.take()
-            recover(run_dir)
-        lock.release()
 
 
 def _steps_in(run_dir: Path) -> set[int]:
@@ -145,12 +177,13 @@ def _steps_in(run_dir: Path) -> set[int]:
     return {int(found[1]) for found in matches if found}
 
 
-def _lock_of(run_dir: Path) -> RootLock:
-    return RootLock(run_dir, _LOCK_NAME, "Trainer", temporary=True)  # the folder is left as a stock Trainer leaves it
-
-
 def _commit(
-    folder: StagedFolder, files: list[LargeFile], lock: RootLock, limit: int | None, spared: list[Path]
+    folder: StagedFolder,
+    files: list[LargeFile],
+    output: _Output,
+    limit: int | None,
+    spared: list[Path],
+    is_committed: threading.Event,
 ) -> None:
     try:
         while files:
@@ -159,13 +192,32 @@ def _commit(
     finally:
         files.clear()
         folder.clean_up()
-    if limit is not None and limit > 0:
+    if folder.was_moved_by_file:
+        output.can_rename = False  # the next save is a stock one, which also rotates
+    elif limit is not None and limit > 0:
         found = map(Path, trainer_utils.sort_checkpoints(str(folder.final.parent), use_mtime=True))
         folders = sorted(found, key=lambda path: path == folder.final)  # the new one goes last
-        remove_old_folders(folders, limit, lock, partial(_has_files_of, folder.final), spared)
+        remove_old_folders(folders, limit, output.lock, partial(_is_whole, folder.final), spared)
+    is_committed.set()
 
 
-def _has_files_of(newest: Path, folder: Path) -> bool:
+def _is_whole(newest: Path, folder: Path) -> bool:
     """Say whether an older checkpoint is whole. Which files that takes depends on the model, so the newest shows it."""
     needed = [file.name for pattern in _NEEDED_TO_RESUME for file in newest.glob(pattern)]
-    return all((folder / name).exists() for name in needed)
+    return all(_has_its_end(folder / name) for name in needed)
+
+
+def _has_its_end(file: Path) -> bool:
+    """Say whether a file is as long as its format says. The sizes of two checkpoints may rightly differ."""
+    if not file.exists():
+        return False
+    if file.suffix in (".pt", ".bin"):
+        return zipfile.is_zipfile(file)
+    try:
+        if file.suffix == ".safetensors":
+            safetensors.safe_open(file, "numpy")
+        elif file.suffix == ".json":
+            json.loads(file.read_bytes())
+    except (ValueError, safetensors.SafetensorError):
+        return False
+    return True

@@ -1,6 +1,5 @@
 """Which set-ups of a Trainer are saved the stock way, and which need a checkpoint as soon as its save returns."""
 
-from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -8,15 +7,17 @@ from transformers import trainer_utils, utils
 
 _MAJOR_VERSION = "5"
 _HOOKS = ("_save_checkpoint", "_get_output_dir", "_maybe_log_save_evaluate", "_finalize_training")
-# Whether the `on_save` of a logger that comes with transformers uploads the folder.
-_UPLOADS: dict[str, Callable[[Any], object]] = {
-    "ClearMLCallback": lambda callback: getattr(callback, "_log_model", True),
-    "DVCLiveCallback": lambda callback: getattr(callback, "_log_model", "all") == "all",
-    "MLflowCallback": lambda callback: getattr(callback, "_log_artifacts", True),
-    "SwanLabCallback": lambda _: False,
-    "TrackioCallback": lambda _: False,
-    "WandbCallback": lambda callback: getattr(callback, "_log_model", "checkpoint") == "checkpoint",
-}
+# The loggers that come with transformers, whose `on_save` needs only the folder and the state, and so may come late.
+_LOGGERS = (
+    "ClearMLCallback",
+    "DVCLiveCallback",
+    "FlyteCallback",
+    "MLflowCallback",
+    "NeptuneCallback",
+    "SwanLabCallback",
+    "TrackioCallback",
+    "WandbCallback",
+)
 
 
 def not_handled(trainer: Any) -> str | None:
@@ -37,13 +38,15 @@ def not_handled(trainer: Any) -> str | None:
 
 
 def reader_of_folder(trainer: Any, mixin: type) -> str | None:
-    """The name of a method that runs just after the mixin's save, and may open the checkpoint."""
+    """The name of a method that runs just after the mixin's save, and may open the checkpoint or read the model."""
     if (owner := _owner(trainer, "_save_checkpoint")) is not mixin:
         return f"{owner.__name__}._save_checkpoint"
     for callback in trainer.callback_handler.callbacks:
         owner = _owner(callback, "on_save")
-        uploads = _UPLOADS.get(owner.__name__) if owner.__module__.startswith("transformers.") else None
-        if owner is not transformers.TrainerCallback and (uploads is None or uploads(callback)):
+        is_logger = owner.__module__.startswith("transformers.") and owner.__name__ in _LOGGERS
+        if is_logger and getattr(callback, "_log_checkpoints", None) == "best":
+            is_logger = False  # Neptune's next evaluation changes what its `on_save` does
+        if owner is not transformers.TrainerCallback and not is_logger:
             return f"{owner.__name__}.on_save"
     return None
 

@@ -3,19 +3,20 @@
 The process that saves takes the lock of the output folder at its first checkpoint, and keeps it until `train` returns.
 """
 
+import copy
 import os
 from collections.abc import Callable
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch.distributed
 import transformers
+from accelerate.utils import gather_object
 from transformers import trainer_utils
 from transformers.trainer import TRAINER_STATE_NAME
 
 from asynctensor._background import StagedFolder
-from asynctensor.integrations.transformers._saves import Saves, recover_if_idle
+from asynctensor.integrations.transformers._saves import Saves
 from asynctensor.integrations.transformers._support import not_handled, reader_of_folder
 
 _Base: Any = object  # so that type checkers allow the members of the Trainer that this is mixed with
@@ -41,19 +42,23 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     @cached_property
     def _background_saves(self) -> Saves:
         """All that the mixin keeps is under one attribute, since it shares its names with any subclass of Trainer."""
-        return Saves()
+        return Saves(is_pushed=self.args.push_to_hub)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train as ``transformers.Trainer.train`` does, and return once the last checkpoint is on the disk."""
+        saves = self._background_saves
         if self.args.should_save:
-            recover_if_idle(Path(self.args.output_dir))
-            self._background_saves.note_start(self.args.output_dir)
-        with self._background_saves.training():
-            return super().train(*args, **kwargs)
+            saves.note_start(self.args.output_dir)
+        with saves.training():
+            try:
+                return super().train(*args, **kwargs)
+            except Exception:
+                saves.tell_callbacks(block=True)  # a run that has crashed needs its last upload most
+                raise
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         saves = self._background_saves
-        saves.raise_failure()  # it should not go unnoticed until the next save
+        saves.poll()  # a failure should not go unnoticed until the next save
         if not saves.has_memory:  # after the first step, when the optimizer has its state
             files = saves.files()
             if self.args.should_save and self.args.save_strategy != "no" and not_handled(self) is None:
@@ -63,6 +68,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             return super()._maybe_log_save_evaluate(*args, **kwargs)
         finally:
             saves.is_scheduled = False
+            self.callback_handler.__dict__.pop("on_save", None)  # see `_hold_back_on_save`
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         """The stock method loads the best checkpoint, on every rank, and removes others."""
@@ -81,12 +87,20 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         saves.wait()
         if (set_up := not_handled(self)) is not None:
             saves.warn(f"checkpoints are saved the stock way, since {set_up} is not supported")
-        # Each rank notices SIGTERM in its own time, so a barrier could meet another rank's gradients.
-        if set_up is not None or (self.args.world_size > 1 and not saves.is_scheduled):
-            stock_save()
-            return
+        step = self.state.global_step
+        run_dir = self.args.output_dir if set_up and trial is None else self._get_output_dir(trial=trial)
         with saves.training():  # a save outside `train` lets go of the lock by itself
-            _save_in_background(self, saves, self._get_output_dir(trial=trial), stock_save)
+            folder = saves.folder(run_dir, _name(step))
+            # Each rank notices SIGTERM in its own time, so a barrier could meet another rank's gradients.
+            if set_up is not None or (self.args.world_size > 1 and not saves.is_scheduled):
+                if self.args.process_index == 0:
+                    saves.claim(folder, step)
+                stock_save()
+            elif _begin(self, saves, folder):
+                _save_in_background(self, saves, run_dir, folder, stock_save)
+            else:
+                saves.warn(f"checkpoints are saved the stock way, since folders in {run_dir} cannot be renamed")
+                stock_save()
 
 
 class Trainer(CheckpointMixin, transformers.Trainer):  # type: ignore[misc]
@@ -99,11 +113,17 @@ class Trainer(CheckpointMixin, transformers.Trainer):  # type: ignore[misc]
     """
 
 
-def _save_in_background(trainer: Any, saves: Saves, run_dir: str, stock_save: Callable[[], object]) -> None:
-    folder = saves.folder(run_dir, _name(trainer.state.global_step))
-    if trainer.args.should_save:
-        saves.begin(folder, trainer.state.global_step)
-    _barrier(trainer)
+def _begin(trainer: Any, saves: Saves, folder: StagedFolder) -> bool:
+    """Have all ranks agree on the hidden folder, and on whether it can be renamed."""
+    can_rename = not trainer.args.should_save or saves.begin(folder, trainer.state.global_step)
+    answers = gather_object([(folder.token, can_rename)])
+    folder.token = answers[0][0]
+    return all(can_rename for _, can_rename in answers)
+
+
+def _save_in_background(
+    trainer: Any, saves: Saves, run_dir: str, folder: StagedFolder, stock_save: Callable[[], object]
+) -> None:
     best = trainer.state.best_model_checkpoint
     saves.hidden_run_dir = str(folder.hidden_root)
     try:
@@ -126,7 +146,22 @@ def _save_in_background(trainer: Any, saves: Saves, run_dir: str, stock_save: Ca
         saves.warn(f"training waits for each checkpoint, since {reader} may open it")
     if reader is not None or was_there or not saves.is_scheduled:
         saves.wait()
+    elif trainer.args.should_save:
+        _hold_back_on_save(trainer.callback_handler, saves)
     _barrier(trainer)  # so that the other ranks' callbacks find the folder too
+
+
+def _hold_back_on_save(handler: Any, saves: Saves) -> None:
+    """Put off the event that follows this save until its commit. Only stock loggers listen, or training would wait."""
+
+    def on_save(args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        control.should_save = False
+        state_now = copy.copy(state)
+        state_now.log_history = list(state.log_history)
+        saves.on_save = partial(type(handler).on_save, handler, args, state_now, copy.copy(control), **kwargs)
+        return control
+
+    handler.on_save = on_save
 
 
 def _name(step: int) -> str:
