@@ -6,7 +6,13 @@ docs/internals/architecture.md explains the design, and docs/internals/extending
 from asynctensor._background.backlog import not_reentrant
 from asynctensor._background.dcp_folder import Attempt, DcpFolder
 from asynctensor._background.detached import Builder, Detached, Parts, snapshot_tree
-from asynctensor._background.files import check_savable, read_again_if_replaced, save_file, writing_in_shared_folder
+from asynctensor._background.files import (
+    check_savable,
+    read_again_if_replaced,
+    save_file,
+    save_pickled,
+    writing_in_shared_folder,
+)
 from asynctensor._background.host_memory import HostMemory
 from asynctensor._background.reserved import MODES, Mode, SnapshotMemory
 from asynctensor._background.snapshot import Copies, Snapshot
@@ -20,8 +26,9 @@ from asynctensor._background.steps.layouts import DISTRIBUTED, SINGLE, Commit, l
 from asynctensor._background.steps.retention import Retention
 from asynctensor._background.steps.search import Search
 from asynctensor._background.writer import BackgroundWriter, Turn, WriterBlock
-from asynctensor._stores.base import Location
-from asynctensor._stores.resolve import is_remote, locate
+from asynctensor._stores.base import Location, Source
+from asynctensor._stores.local.path import LocalPath
+from asynctensor._stores.resolve import STORES, is_remote, locate
 from asynctensor._stores.root_lock import RootLock
 
 __all__ = [  # noqa: RUF022
@@ -53,9 +60,13 @@ __all__ = [  # noqa: RUF022
     "recover",
     "remove_old_folders",
     "save_file",
+    "save_pickled",
     "writing_in_shared_folder",
     # Paths and URLs.
+    "STORES",
+    "LocalPath",
     "Location",
+    "Source",
     "is_remote",
     "locate",
     # The steps of a Checkpointer.

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from asynctensor._engine.pipeline import Pipeline
+from asynctensor._engine.write_file import publish, write_unpublished
 from asynctensor._formats.safetensors.writer import checked_metadata
 from asynctensor._io.save import Destination, SaveTarget
 from asynctensor._io.sources.newest import MOST_ATTEMPTS
+from asynctensor._io.write import torch_file
 from asynctensor._io.write.contents import check_fits
 from asynctensor._io.write.payload import CapturedPayload
 from asynctensor._runtime.job import Job
+from asynctensor._runtime.tasks import call
 from asynctensor._stores.base import Location, Replaced
 from asynctensor._stores.descriptors import FileSlot
 from asynctensor._stores.local.marks import mark_writing
 from asynctensor._stores.local.path import LocalPath
 from asynctensor._stores.local.sink import STEM_LENGTH, temporary_stem
-from asynctensor._types import Tree
+from asynctensor._types import Array, Tree
 
 T = TypeVar("T")
 
@@ -39,6 +43,21 @@ def save_file(
             await target.write(pipeline, payload, payload.gathered)
 
     job = Job[None](f"the save to {target.name}", kind="save")
+    payload.launch(job, work, background=True, outlives_main=True).result()
+
+
+def save_pickled(pickled: bytes, storages: dict[str, Array], file: Location) -> None:
+    """Write a file of `torch.save` from its pickle and its storages in their order, as `save_file` would."""
+    payload = CapturedPayload(storages, advice=None)
+    contents = torch_file.archive(pickled, payload, range(len(storages)), checksum=True)
+
+    async def work(pipeline: Pipeline) -> None:
+        async with FileSlot(pipeline.job, needed=file.is_local):
+            create = partial(file.create, durable=True)
+            sink = await write_unpublished(pipeline, contents, file.pool, create, payload.gathered)
+            await call(sink.pool, publish, sink)
+
+    job = Job[None](f"the save to {file.name}", kind="save")
     payload.launch(job, work, background=True, outlives_main=True).result()
 
 

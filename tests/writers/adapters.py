@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import asynctensor as at
+from asynctensor._background import locate
 
 
 class Writer:
@@ -202,7 +203,7 @@ class Lightning(Writer):
         return CheckpointIO(storage_options=self.options)
 
     def start(self, number, state):
-        self.saver.save_checkpoint(as_torch(state), f"{self.root}/last.ckpt")
+        self.saver._save(as_torch(state), locate(f"{self.root}/last.ckpt", self.options), in_background=True)
 
     def wait(self):
         self.saver._writer.wait().result(60)

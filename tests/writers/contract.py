@@ -221,7 +221,7 @@ class WritesInBackground(Contract):
         self.saved(store, 1)
         state, copy = state_of(2), copying.copy_regions
         monkeypatch.setattr(copying, "copy_regions", lambda *args: (state["a"].fill(7), copy(*args))[1])
-        with pytest.raises(at.SourceChanged, match="'a'"), self.job(store) as job:
+        with pytest.raises(at.SourceChanged, match=r"'(a|storage 1)'"), self.job(store) as job:
             job.save(2, state)
         assert self.latest(store) == 1
 

@@ -1,6 +1,8 @@
 """The contents of a `torch.save` file: a pickle of the tree, and a zip entry for each tensor's storage."""
 
-from asynctensor._engine.plans.write import header_region
+from collections.abc import Sequence
+
+from asynctensor._engine.plans.write import Fetch, header_region
 from asynctensor._engine.region import permuted
 from asynctensor._engine.regions import Regions, pick
 from asynctensor._engine.write_file import FileContents, Trailer
@@ -39,12 +41,17 @@ def contents(payload: Payload, *, checksum: bool) -> FileContents:
             strides = strides_for(shape, dim_order)
             regions[row] = permuted(regions[row], dim_order)
         tensors[row] = encode_tensor(key, entries.dtypes[row], shape, strides)
+    pickled = encode_tree(payload.skeleton, lambda slot: tensors[ties.get(slot, slot)])
+    return archive(pickled, payload.with_regions(regions), rows, checksum=checksum, fetch=payload.fetch)
+
+
+def archive(
+    pickled: bytes, payload: Payload, rows: Sequence[int], *, checksum: bool, fetch: Fetch | None = None
+) -> FileContents:
+    """Lay out a file around its pickle, whose storages "0", "1" and so on are these `rows` of the payload."""
+    entries = payload.entries
     # Without a ".format_version", PyTorch reads the storages' offsets rather than assume its own writer's.
-    records = {
-        "data.pkl": encode_tree(payload.skeleton, lambda slot: tensors[ties.get(slot, slot)]),
-        "byteorder": b"little",
-        "version": b"3\n",
-    }
+    records = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
     names = [f"archive/{name}" for name in (*records, *(f"data/{key}" for key in range(len(rows))))]
     sizes = [*map(len, records.values()), *pick(entries.sizes, rows)]
     layout = ZipLayout(names, sizes)
@@ -52,11 +59,11 @@ def contents(payload: Payload, *, checksum: bool) -> FileContents:
     headers: list[bytes | bytearray] = [*layout.frames, *records.values()]
     table = Regions.of(map(header_region, headers))
     dtypes = [*table.dtypes, *pick(entries.dtypes, rows)]
-    table += regions.take(rows)
+    table += payload.regions.take(rows)
     frames = len(layout.frames)
     order = [0, *(row for entry in range(len(names)) for row in (frames + entry, entry + 1))]
     trailer = Trailer(layout.starts, sizes, CRC_OFFSET, layout.directory, len(layout.directory([0] * len(names))))
     tied_bytes = payload.nbytes - sum(sizes[len(records) :])
     return FileContents(
-        table.take(order), pick(dtypes, order), None, checksum, payload.fetch, trailer=trailer, tied_bytes=tied_bytes
+        table.take(order), pick(dtypes, order), None, checksum, fetch, trailer=trailer, tied_bytes=tied_bytes
     )

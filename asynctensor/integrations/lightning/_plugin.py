@@ -1,24 +1,31 @@
 """`CheckpointIO`: Lightning's calls, as the jobs of one `BackgroundWriter`."""
 
 import os
+import shutil
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.fabric.plugins import CheckpointIO as LightningCheckpointIO
+from lightning.fabric.plugins import TorchCheckpointIO
 
-from asynctensor import tensor_copy
-from asynctensor._background import BackgroundWriter, Location, check_savable, is_remote, locate
-from asynctensor._trees.walk import flatten, unflatten
-from asynctensor.integrations.lightning import _files, _name_checks
-from asynctensor.integrations.lightning._values import encode
+from asynctensor._background import (
+    STORES,
+    BackgroundWriter,
+    LocalPath,
+    Location,
+    is_remote,
+    locate,
+    read_again_if_replaced,
+)
+from asynctensor.integrations.lightning import _files, _readers
 
 _MOST_SNAPSHOTS = 2  # with `save_last`, ModelCheckpoint saves twice in a row
 
 
 class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
-    """Writes Lightning's checkpoints in the background, each as one safetensors file, without pickle.
+    """Writes the files that stock Lightning would, and those of ``ModelCheckpoint`` in the background.
 
     A failure in the background is raised by the next call, or by ``teardown``, which the ``Trainer`` calls at the end
     of a run.
@@ -45,63 +52,69 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any | None = None
     ) -> None:
-        """Take a snapshot, start to write it, and return as soon as ``checkpoint`` may change.
+        """Write a checkpoint, and return once it is whole.
 
-        If two saves are still being written, this first waits for the older one.
+        A routine save of ``ModelCheckpoint``, which nobody is about to look at, returns as soon as a snapshot is taken.
+        If two of those are still being written, it first waits for the older one.
 
         Args:
-            checkpoint: The state to save.
+            checkpoint: The state to save, with any values that ``torch.save`` accepts.
             path: The file's path or URL.
             storage_options: Options for the store, in place of the plug-in's own.
 
         Raises:
-            TypeError: ``path`` is not a path or a URL, or a value cannot be stored without pickle.
+            TypeError: ``path`` is not a path or a URL.
         """
-        file = self._locate(path, storage_options)
-        tree = encode(checkpoint)
-        check_savable(tree, "safetensors")
-        self._writer.save(f"the checkpoint {file.name}", tree, partial(_files.write, file), path=file)
-        _name_checks.hold(self)
+        if _needs_fsspec(path):
+            self._wait_for_files()
+            TorchCheckpointIO().save_checkpoint(checkpoint, path, storage_options)
+            return
+        saver = _readers.unwatched_saver(sys._getframe(1))
+        self._save(checkpoint, self._locate(path, storage_options), in_background=saver is not None)
+        if saver is not None:
+            _readers.hold(saver, self)
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], map_location: Any | None = None, weights_only: bool | None = None
     ) -> Any:
-        """Wait for the pending saves, and then read and return a checkpoint.
+        """Wait for the pending saves, and then read and return a checkpoint as stock Lightning does.
 
         Args:
             path: The file's path or URL.
-            map_location: The device for the tensors, its name, or a function as in ``torch.load``, which is asked once
-                for all of them. The default is the CPU.
-            weights_only: Ignored, since no code in the file is ever run.
+            map_location: As in ``torch.load``. The default is the CPU.
+            weights_only: As in ``torch.load``. With False, the file can run any code.
 
         Raises:
-            TypeError: ``path`` or ``map_location`` is of another type.
+            TypeError: ``path`` is not a path or a URL.
             FileNotFoundError: There is no such file.
-            NewerFormat: A newer release wrote the file.
             FormatError: The file is damaged.
+            pickle.UnpicklingError: The file holds a value that ``weights_only`` does not allow.
         """
-        file = self._locate(path)
-        device = _device_of(map_location)
-        self._writer.wait().result()
-        checkpoint = _files.load(file)
-        if device.type == "cpu":
-            return checkpoint
-        skeleton, _, tensors = flatten(checkpoint, torch.is_tensor, keep_types=True)
-        return unflatten(skeleton, tensor_copy(tensors, device).result())
+        self._wait_for_files()
+        map_location = map_location or "cpu"
+        if _needs_fsspec(path):
+            return TorchCheckpointIO().load_checkpoint(path, map_location, weights_only)
+        if weights_only is None and str(path).startswith(("http://", "https://")):
+            weights_only = False  # stock Lightning's default there
+        return read_again_if_replaced(partial(_files.load, self._locate(path), map_location, weights_only))
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Remove a file once the pending saves have ended. It stays if one of them fails.
+        """Remove a checkpoint once the pending saves have ended. It stays if one of them fails.
 
         Args:
-            path: The file's path or URL.
+            path: The checkpoint's path or URL.
 
         Raises:
             TypeError: ``path`` is not a path or a URL.
         """
+        if _needs_fsspec(path):
+            self._wait_for_files()
+            TorchCheckpointIO().remove_checkpoint(path)
+            return
         file = self._locate(path)
         self._writer.raise_failure()
         was_idle = self._writer.is_idle
-        self._writer.submit(f"the removal of {file.name}", file.remove, kind="removal", path=file)
+        self._writer.submit(f"the removal of {file.name}", partial(_remove, file), kind="removal", path=file)
         if was_idle:
             self._writer.wait().result()
 
@@ -110,7 +123,17 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
         try:
             self._writer.close().result()
         finally:
-            _name_checks.let_go(self)
+            _readers.let_go(self)
+        _readers.meet_other_ranks(sys._getframe(1))
+
+    def _save(self, checkpoint: dict[str, Any], file: Location, *, in_background: bool) -> None:
+        values, storages = _files.pickled(checkpoint)
+        write = partial(_files.write, file, values)
+        if in_background:
+            self._writer.save(f"the checkpoint {file.name}", storages, write, path=file)
+        else:
+            self._wait_for_files()
+            write(storages)
 
     def _locate(self, path: str | os.PathLike[str], storage_options: Any | None = None) -> Location:
         # The plug-in's own options are not for local files, which Lightning uses beside the user's URLs.
@@ -121,22 +144,28 @@ class CheckpointIO(LightningCheckpointIO):  # type: ignore[misc]
             raise TypeError(f"a checkpoint is named by a path or a URL, not a {type(path).__name__}")
         return file
 
-    def _before_name_check(self, path: str, *, links: bool) -> None:
+    def _wait_for_file(self, path: str) -> None:
         """Wait for the file whose name ModelCheckpoint is about to look for."""
-        if links:  # the check also comes just before "last" becomes a link, which must not point at a file to come
-            self._writer.block()
-        else:
+        if not _needs_fsspec(path):
             self._writer.block(self._locate(path))
+
+    def _wait_for_files(self) -> None:
+        self._writer.wait().result()
 
 
 def _new_writer() -> BackgroundWriter:
     return BackgroundWriter("Lightning's files", snapshots=_MOST_SNAPSHOTS)
 
 
-def _device_of(map_location: object) -> torch.device:
-    if callable(map_location):
-        storage = map_location(torch.UntypedStorage(0), "cpu")
-        map_location = None if storage is None else storage.device
-    if not isinstance(map_location, str | torch.device | None):
-        raise TypeError(f"map_location must be a device, its name or a function, not a {type(map_location).__name__}")
-    return torch.device(map_location or "cpu")
+def _needs_fsspec(path: object) -> bool:
+    """Say whether it is the URL of a store that we do not have, such as hdfs://, which is left to stock Lightning."""
+    scheme = str(path).partition("://")[0].lower()
+    return is_remote(path) and not any(scheme in schemes for schemes, _ in STORES)
+
+
+def _remove(checkpoint: Location) -> None:
+    """Sharded strategies write folders by themselves, but leave their removal to the plug-in."""
+    if isinstance(checkpoint, LocalPath) and os.path.isdir(checkpoint.path) and not os.path.islink(checkpoint.path):
+        shutil.rmtree(checkpoint.path)
+    else:
+        checkpoint.remove()
