@@ -309,7 +309,7 @@ class _Copy:
             self._places = source.regions.places
         else:
             self._places = [target] * len(source.regions)
-            if not target.is_host and framework in (None, "torch"):
+            if not target.is_host and (framework is None or self._results.requested is TORCH):
                 for row in source.rows_bound_to_host():
                     self._places[row] = CPU
         self._frameworks = self._results.choose_all(self._places, self._dtypes, source.frameworks, source.names)

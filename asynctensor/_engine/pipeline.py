@@ -13,9 +13,10 @@ The first failure, or a cancellation, sets `halt`. No further chunk starts, and 
 raises the cause.
 """
 
+import copy
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from asynctensor._devices.backend import Backend
@@ -48,6 +49,7 @@ class Countdown:
     def __init__(self, total: int, finished: Callable[[], Awaitable[object] | None]) -> None:
         self._left = total
         self._finished = finished
+        self._has_finished = False
         self._lock = threading.Lock()
 
     def count(self, amount: int) -> Awaitable[object] | None:
@@ -55,7 +57,15 @@ class Countdown:
         with self._lock:
             self._left -= amount
             last = self._left == 0 and amount > 0
+            self._has_finished |= last
         return self._finished() if last else None
+
+    def take_back(self, amount: int) -> bool:
+        """Have this much be counted again. False if it is too late."""
+        with self._lock:
+            if not self._has_finished:
+                self._left += amount
+            return not self._has_finished
 
     async def count_and_wait(self, amount: int) -> None:
         if (finishing := self.count(amount)) is not None:
@@ -178,6 +188,22 @@ class Pipeline:
         elif error is not self.error:
             error.__traceback__ = error.__context__ = None  # a future in one of its frames may hold it
         self.halt.set()
+
+    @contextmanager
+    def branch(self) -> Iterator["Pipeline"]:
+        """A pipeline that halts with this one, but whose failure leaves this one running."""
+        branch = copy.copy(self)
+        branch.halt = Future()
+
+        def follow() -> None:
+            branch.fail(self.error or Halted())
+
+        self.halt.add_callback(follow)
+        try:
+            yield branch
+        finally:
+            self.halt.remove_callback(follow)
+            branch.error = None  # its traceback leads back here
 
     def raise_if_halted(self) -> None:
         if self.error is not None:

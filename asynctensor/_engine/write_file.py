@@ -1,6 +1,6 @@
 """Write one file: its header, its tensors and their checksums, and then the steps of its commit."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast
 
@@ -102,10 +102,48 @@ async def write_unpublished(
     share: int = 1,
 ) -> Sink:
     """The sink is finished, and the caller must `publish` or `abort` it."""
-    sink = await call(pool, create, contents.nbytes)
-    pipeline.job.patience = min(pipeline.job.patience, sink.patience)
-    if sink.waits_on_peer:  # a path may turn out to be a FIFO
-        leave_slot(pipeline.job)
+    attempt = 1
+    while True:
+        sink = await call(pool, create, contents.nbytes)
+        pipeline.job.patience = min(pipeline.job.patience, sink.patience)
+        if sink.waits_on_peer:  # a path may turn out to be a FIFO
+            leave_slot(pipeline.job)
+        if attempt >= sink.attempts:
+            await _write_or_abort(pipeline, contents, sink, gathered, share)
+            return sink
+        counted = _Tally(gathered)
+        try:
+            with pipeline.branch() as branch:
+                await _write_or_abort(branch, contents, sink, counted, share)
+            return sink
+        except Exception as error:
+            # Once the sources are released, they may hold other values.
+            if pipeline.halt.done() or not sink.is_worth_repeating(error) or not gathered.take_back(counted.total):
+                pipeline.fail(error)
+                raise
+        pipeline.job.advance(-min(counted.total, pipeline.job.done_bytes))
+        attempt += 1
+
+
+class _Tally(Countdown):
+    """Passes the counts of one attempt on, and adds them up."""
+
+    def __init__(self, whole: Countdown) -> None:
+        super().__init__(0, lambda: None)
+        self._whole = whole
+
+    @property
+    def total(self) -> int:
+        return -self._left
+
+    def count(self, amount: int) -> Awaitable[object] | None:
+        super().count(amount)
+        return self._whole.count(amount)
+
+
+async def _write_or_abort(
+    pipeline: Pipeline, contents: FileContents, sink: Sink, gathered: Countdown, share: int
+) -> None:
     try:
         header = await write_contents(pipeline, contents, sink, gathered, share)
         await call(sink.pool, finish, sink, header)
@@ -113,7 +151,6 @@ async def write_unpublished(
     except Exception:
         await call(sink.pool, sink.abort)
         raise
-    return sink
 
 
 def finish(sink: Sink, header: bytes | None) -> None:

@@ -99,10 +99,14 @@ class Sink(Endpoint, ABC):
     """Takes every byte from 0 to its size once, then `finish` and `publish`; or `abort` at any point."""
 
     can_patch = False  # whether `patch` works; otherwise a header must be final when it is written
+    attempts = 1  # how often a file may be written from its start, after failures that are `is_worth_repeating`
 
     @abstractmethod
     async def write(self, offset: int, views: Sequence[memoryview], halt: Future[None]) -> None:
         """Calls start in order of offset, a window of them at a time, but may arrive in any order."""
+
+    def is_worth_repeating(self, error: Exception) -> bool:
+        return False
 
     def patch(self, header: bytes) -> None:
         """Write the first bytes again."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._stores.remote import sink
 from tests.stores.servers import WEED, Reply, options_for
 from tests.support import MIB, assert_same, noise
 
@@ -92,13 +93,38 @@ def test_each_kind_of_request_is_repeated_after_a_passing_fault(s3, proxy, folde
     assert len(failed) >= 3
 
 
-def test_an_upload_starts_again_after_an_idle_part(s3, proxy, folder, options):
+def idle_once(proxy, name):
     faults = [Reply(400, b"<Error><Code>RequestTimeout</Code></Error>")]
-    proxy.meddle = lambda request: request.part_number == 2 and faults and faults.pop()
+    proxy.meddle = lambda request: request.part_number == 1 and name in request.target and faults and faults.pop()
+    return faults
+
+
+def test_an_upload_starts_again_after_an_idle_part(s3, proxy, folder, options):
+    faults = idle_once(proxy, "/x")
     at.save(noise(9 * MIB), f"{folder}/x", storage_options=options).result(60)
-    assert_same(at.load(f"{folder}/x", storage_options=options).result(60), noise(9 * MIB))
+    assert_same(at.load(f"{folder}/x", storage_options=s3.options).result(60), noise(9 * MIB))
     assert not faults
     assert s3.open_uploads(folder) == []
+
+
+def test_a_large_shard_is_read_again_for_that(s3, proxy, folder, options, monkeypatch):
+    monkeypatch.setattr(sink, "_MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(sink, "_MOST_AT_ONCE", 2)
+    faults, tree = idle_once(proxy, "00002-of"), {"small": noise(9), "large": noise(48 * MIB)}
+    at.save(tree, folder, shard_bytes=MIB, storage_options=options).result(60)
+    for name, array in at.load(folder, storage_options=s3.options).result(60).items():
+        assert_same(array, tree[name])
+    assert not faults
+    assert s3.open_uploads(folder) == []
+
+
+def test_a_source_that_was_released_is_not_read_again(s3, proxy, folder, options, monkeypatch):
+    monkeypatch.setattr(sink, "_MOST_KEPT_BYTES", 0)
+    faults = [Reply(400, b"<Error><Code>RequestTimeout</Code></Error>")]
+    proxy.meddle = lambda request: request.part_number == 2 and faults and faults.pop()
+    with pytest.raises(TimeoutError, match="RequestTimeout"):
+        at.save(noise(9 * MIB), f"{folder}/x", storage_options=options).result(60)
+    assert s3.keys_under(folder) == []
 
 
 @pytest.mark.skipif(WEED, reason="SeaweedFS tidies such keys")

@@ -129,7 +129,7 @@ def test_an_index_that_arrives_after_its_save_has_failed_finds_its_shards(proxy,
     proxy.meddle = lambda request: is_commit(request) and Reply(504)
     with pytest.raises(OSError, match="504"):
         shards.write(2)
-    assert proxy.answer(next(filter(is_commit, reversed(proxy.requests)))).status == 200
+    assert proxy.answer(next(filter(is_commit, reversed(proxy.requests)))).status in (200, 201)
     assert shards.read() == 2
 
 

@@ -20,7 +20,8 @@ _SMALLEST_PART_BYTES = 8 * MIB
 _MOST_PARTS = 10_000  # S3's limit, and the lowest of the three clouds'
 _BUDGET_BYTES = 128 * MIB  # for the parts in flight of all uploads
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 2, 8
-_KEPT_ATTEMPTS = 4
+_MOST_KEPT_BYTES = _MOST_AT_ONCE * _SMALLEST_PART_BYTES  # an upload that may be in flight all at once
+_ATTEMPTS = 4
 _ABORT_SECONDS = 10.0  # after this, an abort that waits for a silent server goes on in the background
 _TURN_POLL_SECONDS = 0.5
 
@@ -42,6 +43,8 @@ class RemoteSink(SequentialSink):
     def __init__(self, remote: RemoteObject, size: int) -> None:
         super().__init__(remote.name)
         self._remote, self._size = remote, size
+        self._is_kept = size <= _MOST_KEPT_BYTES
+        self.attempts = 1 if self._is_kept else _ATTEMPTS
         self._verdict: Future[bool] = Future()  # whether to complete the upload
         self._wake = threading.Event()
         self.sequencer.on_request = self._wake.set
@@ -65,9 +68,9 @@ class RemoteSink(SequentialSink):
             return self._remote.put(b"".join(self._pieces()))
         free = _BUDGET_BYTES - sum(list(self._shares.values()))
         at_once = max(_FEWEST_AT_ONCE, min(_MOST_AT_ONCE, free // part_bytes))
-        self._shares[self] = min(self._size, at_once * part_bytes)
+        self._shares[self] = self._size if self._is_kept else min(self._size, at_once * part_bytes)
         try:
-            if self._size <= at_once * part_bytes:  # its share holds all of it
+            if self._is_kept:
                 self._put_kept(part_bytes, at_once)
             else:
                 self._remote.put_in_parts(self._pieces(), part_bytes, at_once)
@@ -75,16 +78,21 @@ class RemoteSink(SequentialSink):
             del self._shares[self]
 
     def _put_kept(self, part_bytes: int, at_once: int) -> None:
-        """Keep the pieces, and start again after a passing fault that obstore does not repeat a request for."""
+        """Keep the pieces to start again with, since their sources are released before a failure shows."""
         kept = self._pieces()
-        for attempt in range(1, _KEPT_ATTEMPTS + 1):
+        for attempt in range(1, _ATTEMPTS + 1):
             kept, pieces = itertools.tee(kept)
             try:
                 return self._remote.put_in_parts(pieces, part_bytes, at_once)
             except OSError as error:
-                is_missed = error.errno == errno.EPROTO or (status_of(error) == 400 and is_passing(error))
-                if not is_missed or attempt == _KEPT_ATTEMPTS or self._is_aborted:
+                if not self.is_worth_repeating(error) or attempt == _ATTEMPTS or self._is_aborted:
                     raise
+
+    def is_worth_repeating(self, error: Exception) -> bool:
+        """Whether it is a passing fault that obstore does not repeat a request for, but aborts the upload."""
+        if not isinstance(error, OSError):
+            return False
+        return error.errno == errno.EPROTO or (status_of(error) == 400 and is_passing(error))
 
     @property
     def _is_aborted(self) -> bool:
