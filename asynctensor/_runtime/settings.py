@@ -8,7 +8,7 @@ from functools import cache
 from types import EllipsisType
 from typing import Any, Literal
 
-from asynctensor._runtime.arguments import whole_number
+from asynctensor._runtime.arguments import byte_count, whole_number
 from asynctensor._runtime.cgroups import cpu_quota
 
 KIB = 1 << 10
@@ -40,9 +40,9 @@ def settings() -> Settings:
 
 def configure(
     *,
-    staging_bytes: int | EllipsisType | None = ...,
+    staging_bytes: int | str | EllipsisType | None = ...,
     direct_io: Literal["auto", "on", "off"] | bool | EllipsisType | None = ...,
-    chunk_bytes: int | EllipsisType | None = ...,
+    chunk_bytes: int | str | EllipsisType | None = ...,
     lanes: int | EllipsisType | None = ...,
 ) -> None:
     """Change the process's settings, for transfers that start from now on.
@@ -61,7 +61,7 @@ def configure(
         ValueError: A value is of the wrong kind or too small. No setting is changed then.
 
     Example:
-        >>> at.configure(staging_bytes=64 << 20, direct_io="off")
+        >>> at.configure(staging_bytes="64MiB", direct_io="off")
     """
     global _current
     given = {"staging_bytes": staging_bytes, "direct_io": direct_io, "chunk_bytes": chunk_bytes, "lanes": lanes}
@@ -91,6 +91,8 @@ def _checked(name: str, value: object, label: str) -> Any:
             raise ValueError(f"{label} is {value!r}; it must be 'auto', 'on' or 'off'")
         return _DIRECT_IO[str(value).lower()]
     try:
+        if name.endswith("_bytes"):
+            value = byte_count(label, value)
         return whole_number(label, value, least=_SMALLEST[name])
     except (TypeError, ValueError):
         raise ValueError(f"{label} is {value!r}; it must be a whole number, at least {_SMALLEST[name]}") from None

@@ -84,7 +84,7 @@ def test_bad_settings_change_nothing(options):
 
 
 def test_settings_from_the_environment(monkeypatch):
-    monkeypatch.setenv("ASYNCTENSOR_STAGING_BYTES", str(MIB))
+    monkeypatch.setenv("ASYNCTENSOR_STAGING_BYTES", "1MiB")
     at.configure(staging_bytes=None)
     at.tensor_copy(noise(20 * MIB), "sim:0").result()
     assert 0 < at.statistics().staging_peak <= MIB

@@ -129,7 +129,9 @@ def test_a_source_that_was_released_is_not_read_again(s3, proxy, folder, options
 
 @pytest.mark.skipif(WEED, reason="SeaweedFS tidies such keys")
 class TestOddKeys:
-    def test_they_do_not_break_a_root(self, s3, folder):
+    @pytest.mark.parametrize("name", ["run", "run#1 ü"])
+    def test_they_do_not_break_a_root(self, s3, folder, name):
+        folder = f"{folder}/{name}"
         save_steps(folder, s3.options, (1,))
         s3.put(f"{folder}//log.txt", b"theirs")
         s3.put(f"{folder}/logs/0.txt", b"theirs")
