@@ -34,7 +34,7 @@ comma := ,
 
 .DEFAULT_GOAL := run
 
-.PHONY: run test test-main test-paddle test-gpu lint stress stress-fuzz stress-kills stress-soak bench bench-gpu
+.PHONY: run test test-main test-paddle test-gpu lint stress stress-ranks stress-fuzz stress-kills stress-soak bench bench-gpu
 .PHONY: test-cuda test-cuda-main test-cuda-standin test-cuda-modes test-cuda-programs
 .PHONY: test-accelerator test-lab test-without-cupy test-sycl test-vllm test-seaweedfs
 
@@ -97,7 +97,7 @@ test-seaweedfs: .venv/.test $(WEED)
 	ASYNCTENSOR_TEST_WEED=$(WEED) $(BIN)/python -m pytest -q tests/stores $(ARGS)
 
 # With -j, the parts run side by side.
-stress: stress-fuzz stress-kills stress-soak
+stress: stress-fuzz stress-kills stress-soak stress-ranks
 
 stress-fuzz: stress-fuzz-from-0 stress-fuzz-from-500000
 
@@ -107,12 +107,16 @@ stress-fuzz-from-%: .venv/.test
 stress-kills: .venv/.test
 	$(BIN)/python -m tests.stress.kills --kills 1000
 
+stress-ranks: .venv/.test
+	$(BIN)/python -m tests.integrations.whole_run fsdp hsdp tp --torchrun
+	$(BIN)/python -m tests.integrations.whole_run fsdp hsdp --torchrun --s3
+
 stress-soak: .venv/.test
 	$(BIN)/python -m tests.stress.soak --seconds 600
 
 bench: .venv/.test
 	$(BIN)/python $(INSTALL) -e ".[bench]"
-	for name in checkpoint_cost first_load host engine files views training trainer jax_state serving small_calls publishing parts map_tensor scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in checkpoint_cost ranks first_load host engine files views training trainer jax_state serving small_calls publishing parts map_tensor scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-gpu: .venv/.test
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -25,6 +25,7 @@ from asynctensor._engine.pipeline import Pipeline
 from asynctensor._errors import FormatError, NoCheckpoint
 from asynctensor._formats.checkpoint import dcp_metadata
 from asynctensor._formats.checkpoint.dcp_metadata import Contents
+from asynctensor._io.sources.dcp_part import check_whole
 from asynctensor._io.sources.step_folder import committed_serial
 from asynctensor._io.write.contents import check_fits, safetensors_contents
 from asynctensor._io.write.files import write_side_by_side
@@ -43,6 +44,7 @@ from asynctensor._types import Array
 T = TypeVar("T")
 
 _SUBJECT = "dcp"
+_NOT_TO_OVERWRITE = "a checkpoint already, and overwrite is False"
 _ADVICE = "leave the state unchanged until `dcp.save` has returned, or use `dcp.async_save`"
 
 # This process's latest commits, as a folder and the hashes of its metadata before and after. They run one after
@@ -60,9 +62,25 @@ class Attempt:
 
     def __init__(self, metadata: int, files: Iterable[str], unmark: Callable[[], None]) -> None:
         self.metadata = metadata  # its hash
+        self.may_overwrite = True
         self.files = frozenset(files)  # of earlier saves, whether those were committed or not
         self.end = weakref.finalize(self, unmark)  # DCP tells a writer nothing of another rank's failure
         self.end.atexit = False
+
+
+def read_committed(folder: Location) -> Contents:
+    """Read and check a folder's metadata. It blocks."""
+    if dcp_metadata.pytorch_metadata_among(folder.list()):
+        raise FormatError(
+            f"the latest save in {folder.name} is in PyTorch's own format; read it with dcp.FileSystemReader"
+        )
+    file = folder.child(dcp_metadata.NAME)
+    try:
+        contents = dcp_metadata.parse(file.read_bytes(dcp_metadata.MAX_BYTES), file.name)
+    except FileNotFoundError:
+        raise NoCheckpoint(errno.ENOENT, f"No checkpoint was committed in {folder.name}", file.name) from None
+    check_whole(contents, folder.name)
+    return contents
 
 
 class DcpFolder:
@@ -80,11 +98,13 @@ class DcpFolder:
         return DcpFolder, self._arguments  # a store's client cannot go to another process
 
     def read(self) -> Contents:
-        return self._run("read", self._read)
+        return self._run("read", partial(read_committed, self.location))
 
-    def begin(self, *, durable: bool) -> Attempt:
+    def begin(self, *, durable: bool, overwrite: bool = True) -> Attempt:
         """On the coordinator, before any rank writes. Raises if no save may go here."""
-        return self._run("listing", partial(self._begin, durable))
+        attempt = self._run("listing", partial(self._begin, durable, overwrite))
+        attempt.may_overwrite = overwrite
+        return attempt
 
     def write(self, arrays: dict[str, Array], rank: int, *, durable: bool) -> list[Written]:
         """Write one rank's arrays to new files, and say where each has gone."""
@@ -119,22 +139,13 @@ class DcpFolder:
         job = Job[T](f"the {action} of {self.name}", kind=action)
         return launch(job, lambda _: call(self.location.pool, function), path=reading(self.location)).result()
 
-    def _read(self) -> Contents:
-        if dcp_metadata.pytorch_metadata_among(self.location.list()):
-            raise FormatError(
-                f"the latest save in {self.name} is in PyTorch's own format; read it with dcp.FileSystemReader"
-            )
-        file = self.location.child(dcp_metadata.NAME)
-        try:
-            return dcp_metadata.parse(file.read_bytes(dcp_metadata.MAX_BYTES), file.name)
-        except FileNotFoundError:
-            raise NoCheckpoint(errno.ENOENT, f"No checkpoint was committed in {self.name}", file.name) from None
-
     def _metadata(self) -> tuple[bytes, object]:
         return self.location.child(dcp_metadata.NAME).read_versioned(dcp_metadata.MAX_BYTES)
 
-    def _begin(self, durable: bool) -> Attempt:
-        metadata, _ = self._metadata()
+    def _begin(self, durable: bool, overwrite: bool) -> Attempt:
+        metadata, version = self._metadata()
+        if version is not None and not overwrite:
+            raise self._taken(_NOT_TO_OVERWRITE)
         names = self.location.list()
         if dcp_metadata.pytorch_metadata_among(names):
             raise self._taken("a checkpoint in PyTorch's own format, which a plain dcp.load would go on reading")
@@ -188,7 +199,10 @@ class DcpFolder:
         try:
             data = dcp_metadata.encode(contents)
             dcp_metadata.parse(data, f"the new metadata of {self.name}")  # a custom planner may give anything
+            check_whole(contents, f"the save to {self.name}")
             old, version = self._metadata()
+            if version is not None and not attempt.may_overwrite:
+                raise self._taken(_NOT_TO_OVERWRITE)
             self._check_not_overtaken(attempt.metadata, hash(old))
             self._check_present(files)
             before()

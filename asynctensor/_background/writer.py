@@ -28,9 +28,12 @@ from asynctensor._engine.launch import launch, track
 from asynctensor._engine.ordering import PathUse
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._errors import TransferCancelled
+from asynctensor._interop.peers import Peers
 from asynctensor._runtime.fork import keep_forever
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job, blocks_until
+from asynctensor._runtime.loops import current_scheduler
+from asynctensor._runtime.progress import ProgressOption
 from asynctensor._runtime.tasks import call, running
 from asynctensor._runtime.threads import logger, unbounded
 from asynctensor._runtime.transfer import Transfer
@@ -47,6 +50,18 @@ class Turn(NamedTuple):
     raise_unseen_failure: Callable[[], None]
     end_stall: Callable[[], None]
     state: Callable[[], Tree]  # it blocks until the copy is complete
+
+    def begin(self, peers: Peers) -> None:
+        """End the stall, or raise an earlier failure. It counts as seen once any rank has seen it."""
+        try:
+            self.raise_unseen_failure()
+        except Exception:
+            if peers.all_say(True):
+                raise
+            self.end_stall()
+        else:
+            self.end_stall()  # first, so that training does not wait for the other ranks
+            peers.all_say(False)
 
 
 class _Queued(NamedTuple):
@@ -171,15 +186,27 @@ class BackgroundWriter:
         self._submit_together(job, work, lambda: None, None)
         return Transfer(job, wait_cancels=False)
 
-    def read_in_turn(self, label: str, kind: str, read: Callable[[], T]) -> Transfer[T]:
-        """Wait for the earlier jobs, and call `read` on this thread. Its failure costs no later job."""
-        job, caller = _Uncancellable[T](label, kind=kind), _Caller()
+    def read_together(
+        self, label: str, kind: str, start: Callable[[Job[T]], Transfer[T]], progress: ProgressOption = None
+    ) -> Transfer[T]:
+        """Have `start` launch a job behind the earlier ones. Nothing can cancel it, and its failure costs no later job.
+
+        Without an event loop this waits for its end, so that the caller's collectives cannot meet those of the job.
+        """
         backlog = self._backlog
-        with not_reentrant(), backlog.lock:
+        with not_reentrant(), backlog.lock, _Uncancellable[T](label, kind=kind, progress=progress) as job:
             backlog.admit(job, reports_failure=False)
-            job.start(partial(caller.call, read))
-        caller.serve(job)
-        return Transfer(job)
+            transfer = start(job)
+        try:
+            current_scheduler()
+        except RuntimeError:
+            job.check_wait_can_end()
+            outer, running.job = running.job, job  # so that a wait for it raises, as that of a signal handler must
+            try:
+                blocks_until(job.outcome)
+            finally:
+                running.job = outer
+        return transfer
 
     def wait(self) -> Transfer[None]:
         """Start to wait for the jobs so far. The transfer raises any failure that nobody has seen."""

@@ -6,16 +6,18 @@ from functools import partial
 from typing import Any, Literal, SupportsFloat, final
 
 from asynctensor._background import MODES, SINGLE, BaseCheckpointer, Mode, Retention, checked_step, not_reentrant
-from asynctensor._checkpoint.restore import restore_step
+from asynctensor._checkpoint.rank_trees import PerRank
+from asynctensor._checkpoint.restore import Restore
 from asynctensor._checkpoint.save import Save, SaveHistory
 from asynctensor._engine.launch import reading
+from asynctensor._interop.frameworks.registry import ARRAY_TYPES
 from asynctensor._io.read.options import Missing, ReadOptions
 from asynctensor._io.read.selection import Rename
 from asynctensor._io.read.slices import Slices
-from asynctensor._io.read.tree import TreeReader
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
 from asynctensor._runtime.transfer import Transfer
+from asynctensor._trees.stateful import with_states
 from asynctensor._types import DTypeLike, PlaceLike, Tree
 
 
@@ -80,7 +82,8 @@ class Checkpointer(BaseCheckpointer):
 
         Args:
             step: The number of the step, from 0.
-            state: A tree, as for ``asynctensor.save``.
+            state: A tree, as for ``asynctensor.save``. It may also hold objects with ``state_dict`` and
+                ``load_state_dict``, and PyTorch's random generators, whose states are saved.
             metrics: Numbers by name, such as the loss, which are committed with the step.
             changed_by: A ``torch.optim`` optimizer, or several, whose tensors change only in their steps. Those are
                 copied while training goes on, and the next step waits for that if it must.
@@ -102,6 +105,7 @@ class Checkpointer(BaseCheckpointer):
             >>> await pending  # the step is committed
         """
         step = checked_step(step)
+        state = with_states(state, ARRAY_TYPES)
         save = Save(self._history, step, state, self._keeper.retention.checked_metrics(metrics), changed_by)
         label = f"the checkpoint of step {step} in {self._root.name}"
         return self._writer.start(label, save.snapshot, save.run, self._root.location, self._root.folder(step))
@@ -120,6 +124,7 @@ class Checkpointer(BaseCheckpointer):
         slices: Slices | None = None,
         strict: bool = True,
         missing: Missing = "error",
+        per_rank: PerRank = "own",
         dtype: DTypeLike = None,
         cast: bool = False,
         verify: bool = True,
@@ -133,14 +138,16 @@ class Checkpointer(BaseCheckpointer):
                 which need not be the highest.
             place: Where the arrays that were saved from a device go. The others stay on the host.
             framework: The kind of the new arrays, as for ``load``. By default each has the kind that it was saved from.
-            out: Arrays to fill in place. They may be a part of the tree, and the rest is allocated.
+            out: Arrays to fill in place. They may be a part of the tree, and the rest is allocated. A ``DTensor``
+                gets this rank's shard. An object with ``load_state_dict`` is given the state that was saved.
             like: A template, as for ``load``. The state comes back in its form, in new arrays.
             keys: The names, glob patterns or names of subtrees to read. The state is then a flat dict.
             rename: A function from a stored name to a new one, or to ``None`` to skip that tensor. The state is then a
                 flat dict.
             slices: The part to read of each tensor, as for ``load``.
-            strict: Whether it is an error if the step has a tensor that ``like`` lacks.
+            strict: Whether it is an error if the step has a tensor that ``like``, or a module in ``out``, lacks.
             missing: ``"keep"`` leaves what ``out`` or ``like`` has and the step lacks as it is, for a warm start.
+            per_rank: ``"first"`` takes the first rank's values from a step of many ranks, where theirs differed.
             dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
             cast: Whether an array of ``out`` or ``like`` may have another floating-point dtype than its source.
             verify: Whether to check the data against its checksums.
@@ -153,11 +160,12 @@ class Checkpointer(BaseCheckpointer):
         Raises:
             NoCheckpoint: There is no checkpoint, or no such step.
             NewerFormat: A newer release wrote the step.
-            FormatError: The step is damaged, or the Checkpointer for many ranks wrote it.
-            MismatchError: The step does not fit ``out`` or ``like``, or a key matches nothing.
+            FormatError: The step is damaged.
+            MismatchError: The step does not fit ``out`` or ``like``, a key matches nothing, or its ranks' values
+                differed and ``per_rank`` is ``"own"``.
 
         Example:
-            >>> step, state = await checkpoints.restore(out={"model": model.state_dict()})
+            >>> step, state = await checkpoints.restore(out={"model": model, "optimizer": optimizer})
         """
         search = self._search(step, fallback)
         options = ReadOptions(
@@ -175,11 +183,11 @@ class Checkpointer(BaseCheckpointer):
             verify=verify,
             keeps_host_arrays=True,
             allocates_rest=True,
+            fills_shards=True,
         )
-        reader = TreeReader(options)
+        restore = Restore(self._root, search, options, per_rank)
         job = Job[tuple[int, Any]](f"the restore from {self._root.name}", kind="restore", progress=progress)
-        work = partial(restore_step, self._root, search, reader)
-        return reader.launch(job, work, reading(self._root.location))  # and so after the saves that were called earlier
+        return restore.launch(job, reading(self._root.location))  # and so after the saves that were called earlier
 
     def delete(self, step: int) -> Transfer[None]:
         """Start to remove a step, after the saves and restores that were called earlier.

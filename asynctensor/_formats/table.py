@@ -77,7 +77,9 @@ class Chunked(NamedTuple):
     """A tensor of a distributed checkpoint, which these boxes tile."""
 
     shape: tuple[int, ...]
-    boxes: Sequence[StoredBox]
+    boxes: Sequence[StoredBox]  # in the order of their corners along `dim`
+    dim: int = 0
+    longest: int = 0  # of the boxes, along `dim`
 
 
 @dataclass(slots=True)

@@ -5,19 +5,25 @@ from collections.abc import Iterable, Sequence
 from asynctensor._engine.region import Region, Shape
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._interop.capture import Captured, label
+from asynctensor._interop.dtensors import with_local_shards
 from asynctensor._interop.frameworks.registry import ARRAY_TYPES, TENSOR, is_array
 from asynctensor._interop.matching import Side
 from asynctensor._tensor.tensor import Tensor
 from asynctensor._trees.parts import composite_of_slots
 from asynctensor._trees.walk import PLAIN_TYPES, Branch, Opens, flatten, is_flat, nodes
-from asynctensor._types import Tree
+from asynctensor._types import Array, Tree
 from asynctensor.layout._lod import Lod
 
 
 class Destinations(Captured):
-    def __init__(self, out: Tree, streams: CallerStreams, *, keep_types: bool = False) -> None:
+    def __init__(self, out: Tree, streams: CallerStreams, *, keep_types: bool = False, shards: bool = False) -> None:
+        """With `shards`, a DTensor's row is its local shard, and the caller must give it the right part."""
         opens = Opens.STATES if keep_types else Opens.VALUES
-        super().__init__(flatten(out, is_array, keep_types=keep_types, array_types=ARRAY_TYPES, opens=opens), streams)
+        flat = flatten(out, is_array, keep_types=keep_types, array_types=ARRAY_TYPES, opens=opens)
+        self.dtensors: dict[int, Array] = {}
+        if shards:
+            flat, self.dtensors = with_local_shards(flat)
+        super().__init__(flat, streams)
         self.composites = composite_of_slots(self.skeleton)
         if not self.leaves and (type(self.skeleton) is not Branch or self.skeleton.kind == "tagged"):
             raise TypeError(f"out must be an array or a tree of arrays, not a {type(out).__name__}")
@@ -39,7 +45,12 @@ class Destinations(Captured):
         if list(source_names) != self.names:  # otherwise they are paired by position
             self.check_unique_names()
         regions = self.regions
-        return Side(self.names, regions.shapes, regions.dtypes, regions.ties(self._memory_of), self.composites)
+        shapes = regions.shapes
+        if self.dtensors:
+            shapes = shapes.copy()
+            for row, dtensor in self.dtensors.items():
+                shapes[row] = tuple(dtensor.shape)
+        return Side(self.names, shapes, regions.dtypes, regions.ties(self._memory_of), self.composites)
 
     def resize_obstacle(self, row: int, shape: Shape) -> str | None:
         """See `Rules`. Only a `Tensor` can be resized."""

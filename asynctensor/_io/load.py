@@ -53,7 +53,8 @@ def load(
         framework: The kind of the new arrays: ``"numpy"``, ``"cupy"``, ``"torch"``, ``"jax"`` or ``"tensor"``. By
             default each has the kind that it was saved from, if the program has imported that; ``"saved"`` imports
             it. Any other is NumPy's on the host, and on a device PyTorch's if that is imported, or else CuPy's.
-        out: An array or a tree of arrays to fill in place. They are matched with the file's tensors by name.
+        out: An array or a tree of arrays to fill in place. They are matched with the file's tensors by name. A
+            ``DTensor`` gets this rank's shard, and only that is read.
         like: A template. The new arrays come in its containers, each with the framework, place, sharding and kind of
             the template's array, which may be abstract. Plain values come from the file.
         keys: The names, glob patterns or names of subtrees to read.
@@ -105,6 +106,7 @@ def load(
         cast=cast,
         mmap=mmap,
         verify=verify,
+        fills_shards=True,
     )
     reader = TreeReader(options)
     job = Job[Any](f"the load of {source.name}", kind="load", progress=progress)

@@ -13,11 +13,12 @@ from asynctensor._devices.registry import usable_place
 from asynctensor._interop.frameworks.jax_placed import is_jax_place, split_place
 from asynctensor._interop.frameworks.registry import requested_framework
 from asynctensor._prefetch.accelerate_state import LoaderInHand
-from asynctensor._prefetch.producer import BatchSlot, Position, Producer, has_state
+from asynctensor._prefetch.producer import BatchSlot, Position, Producer
 from asynctensor._runtime.arguments import whole_number
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import blocks_until
 from asynctensor._runtime.loops import until_done
+from asynctensor._trees.stateful import has_state
 from asynctensor._types import PlaceLike, Tree
 
 # How often the loop may run, before a step hogs it, for an async source that has its next batch at hand. Arbitrary.

@@ -34,6 +34,7 @@ from asynctensor._runtime.modes import CallerModes
 from asynctensor._runtime.tasks import first_of, spawn, submit
 from asynctensor._runtime.threads import dedicated, logger, unbounded
 from asynctensor._runtime.transfer import Transfer, job_of
+from asynctensor._trees.stateful import has_state
 from asynctensor._types import PlaceLike, Stream
 
 _tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
@@ -44,12 +45,6 @@ class Position(NamedTuple):
 
     state: Any  # its `state_dict`, or the error that that raised
     marks: LoaderMarks | None
-
-
-def has_state(source: object) -> bool:
-    """accelerate's loaders all have the methods, but only some have a state."""
-    has_methods = all(callable(getattr(source, name, None)) for name in ("state_dict", "load_state_dict"))
-    return has_methods and bool(getattr(source, "use_stateful_dataloader", True))
 
 
 def position_of(source: Any) -> Position:

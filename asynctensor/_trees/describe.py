@@ -66,9 +66,9 @@ def _label(name: str | None) -> str:
     return "the tree" if name is None else repr(name)
 
 
-def skeleton_of(description: object, rows: Mapping[str, int], what: str) -> Skeleton:
-    """The inverse of `describe_tree`, for a file whose tensors are exactly `rows`."""
-    unused = dict(rows)
+def skeleton_of(description: object, rows: Mapping[str, int] | None, what: str) -> Skeleton:
+    """The inverse of `describe_tree`, for a file whose tensors are exactly `rows`. Without those, each slot is 0."""
+    unused = None if rows is None else dict(rows)
     try:
         skeleton = _skeleton(description, None, 0, unused)
     except FormatError as error:
@@ -80,8 +80,10 @@ def skeleton_of(description: object, rows: Mapping[str, int], what: str) -> Skel
     return skeleton
 
 
-def _skeleton(node: object, name: str | None, depth: int, unused: dict[str, int]) -> Skeleton:
+def _skeleton(node: object, name: str | None, depth: int, unused: dict[str, int] | None) -> Skeleton:
     if node == {}:
+        if unused is None:
+            return Slot(0)
         if (name or "") not in unused:
             raise FormatError(f"its tree needs the tensor {name or ''!r:.80}, which is not there")
         return Slot(unused.pop(name or ""))

@@ -1,6 +1,5 @@
-"""Faults that one of two ranks meets: `python -m tests.integrations.dcp_checkpointer_ranks FOLDER`."""
+"""Two ranks' own values and faults: `python -m tests.integrations.dcp_checkpointer_ranks FOLDER`."""
 
-import multiprocessing
 import os
 import sys
 from contextlib import ExitStack
@@ -9,11 +8,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import asynctensor as at
-from asynctensor._background import Detached
+from asynctensor._background import DcpFolder, Detached
+from asynctensor._checkpoint import replicas
+from asynctensor._io.read import tree
 from asynctensor._stores.local.sink import LocalSink
 from asynctensor.integrations.dcp import Checkpointer
+from asynctensor.integrations.dcp._steps import StepWriter
+from tests.integrations import dtensor_ranks, forked
 from tests.support import eventually
 from tests.training.helpers import no_space
 
@@ -68,23 +73,80 @@ def closing_frees_the_group(root):
     assert descriptors_after(1) + 4 >= descriptors_after(6)
 
 
-def run(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+def each_rank_gets_its_own(root):
+    rank = dist.get_rank()
+    own = {"same": torch.ones(3), "value": [1, 1.0][rank], "tags": {"a", "b"}, "seen": {rank: torch.full((rank,), 2)}}
+    own |= {"list": [torch.full((2,), rank)] * (rank + 1), "order": dict.fromkeys(["ab", "ba"][rank], 0)}
+    with Checkpointer(root) as checkpointer:
+        checkpointer.save(1, own).result().result()
+        restored = checkpointer.restore().result()[1]
+        assert (restored.pop("tags"), repr(restored)) == (own.pop("tags"), repr(own))
+        first = checkpointer.restore(per_rank="first").result()[1]
+        assert (repr(first["value"]), len(first["list"]), list(first["seen"])) == ("1", 1, [0])
+        assert sorted(DcpFolder(checkpointer.path(1), None).read().items) == [
+            *("list.0", "list.0@rank1", "list.1", "same", "seen.0", "seen.1")
+        ]
+        with pytest.raises(at.MismatchError, match=r"'value', 'list', 'order', 'list.0', 'seen.0', 'seen.1'"):
+            at.Checkpointer(root).restore().result()
+        with pytest.raises(ValueError, match="different steps"):
+            checkpointer.save(2 + rank, own).result().result()
+        with pytest.raises(at.MismatchError, match="'same' has shape"):
+            checkpointer.restore(out={"same": torch.ones(3 + rank)}).result()
+        with on_second_rank(replicas, "copy_regions"), pytest.raises(OSError, match="No space"):
+            checkpointer.restore().result()
+
+
+def the_stages_of_a_pipeline_stay_apart(root):
+    rank = dist.get_rank()
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "shard"))["shard"]
+
+    def stage(layer, value):
+        weight = DTensor.from_local(torch.full((2,), value), mesh, [Shard(0)])
+        return {"layers": {layer: weight}, "by position": weight.clone()}
+
+    with Checkpointer(root) as checkpointer:
+        checkpointer.save(1, stage(rank, 10 + rank)).result().result()
+        restored = checkpointer.restore(out=stage(rank, 0)).result()[1]
+        assert (list(restored["layers"]), restored["by position"].to_local()[0]) == ([rank], 10 + rank)
+        swapped = checkpointer.restore(out=stage(1 - rank, 0)).result()[1]["layers"]
+        assert {layer: weight.to_local()[0] for layer, weight in swapped.items()} == {1 - rank: 11 - rank}
+    assert list(at.load(checkpointer.path(1)).result()["layers"]) == [0, 1]
+
+
+def replicas_are_read_once(root):
+    weights = {str(number): torch.arange(50_000.0).view(100, 500) + number for number in range(4)}
+    with Checkpointer(root) as checkpointer:
+        checkpointer.save(1, weights).result().result()
+        out = {name: torch.zeros(500, 100).t() for name in weights}
+        with mock.patch.object(tree, "read_rows", wraps=tree.read_rows) as reading:
+            checkpointer.restore(out=out).result()
+    torch.testing.assert_close(out, weights, rtol=0, atol=0)
+    assert len(reading.call_args.args[2]) == 2
+
+
+def run(folder, made_before_the_group):
+    with made_before_the_group as checkpointer:
+        checkpointer.save(1, state(1)).result().result()
+    assert len(at.load(checkpointer.path(1)).result()) == 2
     failures_reach_every_rank(f"{folder}/run")
     closing_frees_the_group(f"{folder}/run")
-    with Checkpointer(f"{folder}/run"):
+    each_rank_gets_its_own(f"{folder}/own")
+    the_stages_of_a_pipeline_stay_apart(f"{folder}/stages")
+    replicas_are_read_once(f"{folder}/replicas")
+    dtensor_ranks.run(folder)
+
+    write = StepWriter.write
+
+    def end_the_group_first(*arguments):
         dist.barrier()
         dist.destroy_process_group()  # which takes the Checkpointer's with it
+        write(*arguments)
+
+    with Checkpointer(f"{folder}/run") as checkpointer, mock.patch.object(StepWriter, "write", end_the_group_first):
+        with pytest.raises(RuntimeError, match="process group has ended"):
+            checkpointer.save(9, state(9)).result().result()
+        assert checkpointer.steps() == [4]
 
 
 if __name__ == "__main__":
-    ranks = [multiprocessing.get_context("fork").Process(target=run, args=(rank, sys.argv[1])) for rank in (0, 1)]
-    for each in ranks:
-        each.start()
-    for each in ranks:
-        each.join(100)
-    codes = [each.exitcode for each in ranks]
-    for each in ranks:
-        each.kill()
-    assert codes == [0, 0], codes
+    assert forked.run(2, run, sys.argv[1], Checkpointer(f"{sys.argv[1]}/early")) == {0}

@@ -2,16 +2,22 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 import asynctensor as at
 from asynctensor._background import DcpFolder
+from asynctensor._formats.checkpoint import dcp_metadata
 from asynctensor.integrations.dcp import Checkpointer, Reader, Writer
 from tests.support import ONE_THREAD, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+class Unreadable:
+    pass
 
 
 def state(step):
@@ -36,6 +42,80 @@ def test_fsdp_resumes_bit_for_bit_after_a_kill_and_on_another_number_of_ranks(tm
         torch.testing.assert_close([*state["model"].values(), *moments], expected, rtol=0, atol=0)
 
 
+def test_a_whole_run_on_a_mesh_is_killed_preempted_and_resized():
+    command = [sys.executable, "-m", "tests.integrations.whole_run", "tp"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | ONE_THREAD, check=True)
+
+
+def test_the_dicts_of_out_get_the_steps_values(tmp_path):
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"groups": [{"lr": 0.5}], "seen": {1: 2}, "w": torch.ones(2)}).result()
+        group = {"lr": 0.0}
+        out = {"groups": [group], "seen": {7: 0}, "w": torch.zeros(2, dtype=torch.half)}
+        checkpointer.restore(out=out)
+    assert (group, out["seen"], out["w"].tolist()) == ({"lr": 0.5}, {1: 2}, [1, 1])
+
+
+def test_a_step_that_dcp_flattened_restores_into_fresh_objects(tmp_path):
+    def fresh():
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "stateless": torch.nn.ReLU()}
+
+    saved, restored = fresh(), fresh()
+    saved["model"](torch.ones(2)).sum().backward()
+    saved["optimizer"].step()
+    checkpointer = Checkpointer(tmp_path)
+    dcp.save(saved | {"other": Unreadable()}, storage_writer=Writer(checkpointer.path(1)), no_dist=True)
+    checkpointer.restore(out=restored).result()
+    torch.testing.assert_close(restored["optimizer"].state_dict()["state"], saved["optimizer"].state_dict()["state"])
+    assert restored["optimizer"].state[restored["model"].bias]["step"] == 1
+    assert repr(restored["scheduler"].milestones) == "Counter({3: 1})"
+    with pytest.raises(at.FormatError, match="nothing in a file is imported or run"):
+        checkpointer.restore(out={"other": None}).result()
+
+
+def test_a_value_that_would_need_a_pickle_is_refused(tmp_path):
+    with Checkpointer(tmp_path) as checkpointer:
+        with pytest.raises(TypeError, match=r"'other' is a .*Unreadable, which cannot be saved"):
+            checkpointer.save(1, {"other": Unreadable()}).result().result()
+        assert checkpointer.steps() == []
+
+
+def test_dcp_loads_a_checkpointers_step(tmp_path):
+    def tree(number):
+        return state(number) | {"groups": [{"betas": (number, 2)}], "random": ("a", np.full(3, number))}
+
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, tree(1)).result()
+    dcp.load(loaded := tree(0), storage_reader=Reader(checkpointer.path(1)), no_dist=True)
+    assert repr(loaded) == repr(tree(1))
+
+
+def test_no_tensor_with_a_gap_is_committed_or_read(tmp_path):
+    dcp.save(state(1), storage_writer=Writer(tmp_path), no_dist=True)
+    folder = DcpFolder(tmp_path, None)
+    contents = folder.read()
+    contents.items["w"] = contents.items["w"]._replace(shape=(8, 3))
+    with pytest.raises(at.FormatError, match="chunks of 'w'"):
+        folder.commit(contents, folder.begin(durable=False), lambda: None, durable=False)
+    (tmp_path / dcp_metadata.NAME).write_bytes(dcp_metadata.encode(contents))
+    with pytest.raises(at.FormatError, match="chunks of 'w'"):
+        Reader(tmp_path).read_metadata()
+
+
+def test_without_overwrite_the_first_save_stays(tmp_path):
+    folder = DcpFolder(tmp_path, None)
+    overtaken = folder.begin(durable=False, overwrite=False)
+    dcp.save(state(1), storage_writer=Writer(tmp_path, overwrite=False), no_dist=True)
+    with pytest.raises(dcp.CheckpointException, match="overwrite is False"):
+        dcp.save(state(2), storage_writer=Writer(tmp_path, overwrite=False), no_dist=True)
+    with pytest.raises(FileExistsError, match="overwrite is False"):
+        folder.commit(dcp_metadata.Contents("id", {}), overtaken, lambda: None, durable=False)
+    assert at.load(tmp_path).result()["step"] == 1
+
+
 def test_the_writer_takes_the_tensor_subclasses_that_stock_dcp_does(tmp_path):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -46,16 +126,16 @@ def test_the_writer_takes_the_tensor_subclasses_that_stock_dcp_does(tmp_path):
     dcp.load(models[1].state_dict(), storage_reader=Reader(tmp_path), no_dist=True)
     assert type(models[1].weight) is not torch.nn.Parameter
     assert torch.equal(models[0](x := torch.randn(3, 32)), models[1](x))
+    quantize_(third := torch.nn.Linear(32, 16), Int8WeightOnlyConfig())
+    with Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, {"model": models[0]}).result()
+        checkpointer.restore(out={"model": third}).result()
+    assert torch.equal(models[0](x), third(x))
 
 
 def test_what_one_rank_meets_all_ranks_get(tmp_path):
     command = [sys.executable, "-m", "tests.integrations.dcp_checkpointer_ranks", tmp_path]
     subprocess.run(command, cwd=ROOT, env=os.environ | ONE_THREAD, check=True)
-
-
-def test_restore_needs_out(tmp_path):
-    with pytest.raises(TypeError, match="needs out="):
-        Checkpointer(tmp_path).restore()
 
 
 def test_a_save_by_pytorchs_writer_is_never_passed_over_for_ours(tmp_path):

@@ -43,8 +43,8 @@ def test_no_flipped_bit_or_cut_passes():
 
 
 def test_a_newer_version_is_refused_by_name():
-    with pytest.raises(at.FormatError, match=r"format version 2, .* upgrade"):
-        parse(b'{"format": "asynctensor.dcp", "version": 2}', "file")
+    with pytest.raises(at.FormatError, match=r"format version 3, .* upgrade"):
+        parse(b'{"format": "asynctensor.dcp", "version": 3}', "file")
 
 
 @pytest.mark.parametrize("name", [f"../{FILE}", f"/{FILE}", f"a/{FILE}", f"{FILE}\n", "", "dcp-metadata.json"])

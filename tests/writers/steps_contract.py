@@ -203,20 +203,19 @@ class KeepsSteps(Contract):
         self.saved(store, 1)
         with monkeypatch.context() as patch:
             patch.setattr(manifest, "VERSION", 2)
-            patch.setattr(dcp_metadata, "VERSION", 2)
+            patch.setattr(dcp_metadata, "VERSION", 3)
             self.saved(store, 2, keep=None)
         with pytest.raises(at.NewerFormat, match="upgrade"):
             self.restore(self.open(store), fallback=True)
 
-    def test_the_steps_of_the_other_checkpointer_are_listed_and_left_alone(self, store):
+    def test_the_steps_of_the_other_checkpointer_are_restored_and_left_alone(self, store):
         other = adapters.Checkpointer if self.writer is adapters.DcpCheckpointer else adapters.DcpCheckpointer
         theirs = other(store.root, store.options)
         with theirs.make() as checkpointer:
             checkpointer.save(3, theirs.as_state(state_of(3)), metrics={"loss": 1}).result(60)
         with self.open(store, keep=1) as checkpointer:
             assert (checkpointer.steps(), checkpointer.metrics(3)) == ([3], {"loss": 1})
-            with pytest.raises(at.FormatError, match=r"saved by asynctensor.*Checkpointer; restore it with that"):
-                self.restore(checkpointer, fallback=True)
+            assert self.restore(checkpointer) == 3
             with pytest.raises(FileExistsError, match="delete that step first"):
                 self.commit(checkpointer, 3)
             for step in (4, 5):

@@ -34,7 +34,6 @@ class BaseCheckpointer(WriterBlock):
         retention: Retention,
     ) -> None:
         self._given_root = root
-        self._layout = layout
         self._root = StepDirectory(locate_root(root, storage_options))
         self._keeper = StepKeeper(self._root, layout, retention)
         self._writer = BackgroundWriter(self._root.name, on_close=self._keeper.close)
@@ -114,4 +113,4 @@ class BaseCheckpointer(WriterBlock):
             wanted = "best"
         else:
             raise TypeError(f"step must be a whole number, None or 'best', not {step!r:.80}")
-        return Search(self._keeper, self._layout, wanted, fallback)
+        return Search(self._keeper, wanted, fallback)

@@ -37,7 +37,7 @@ class Commit(NamedTuple):
 
 
 class Layout(ABC):
-    writer: str  # the class that saves and restores it
+    writer: str  # the class that saves it
     removes_lock_file: bool  # whether its root holds nothing but steps once the writer has closed
 
     @abstractmethod

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from asynctensor._background.steps.directory import StepDirectory
 from asynctensor._background.steps.keeper import StepKeeper
-from asynctensor._background.steps.layouts import Commit, Layout
+from asynctensor._background.steps.layouts import Commit
 from asynctensor._background.steps.retention import Retention
 from asynctensor._errors import FormatError, NewerFormat, NoCheckpoint
 from asynctensor._interop.matching import listed
@@ -38,10 +38,9 @@ def best_commits(root: StepDirectory, retention: Retention) -> tuple[list[Commit
 class Search:
     """One restore's way through the steps. `candidates` blocks, and with many ranks only the first calls it."""
 
-    def __init__(self, keeper: StepKeeper, layout: Layout, wanted: Wanted, fallback: bool) -> None:
+    def __init__(self, keeper: StepKeeper, wanted: Wanted, fallback: bool) -> None:
         self._keeper = keeper
         self._root = keeper.root
-        self._layout = layout
         self._wanted = wanted
         self._fallback = fallback
         self._damaged: dict[Commit, Exception] = {}
@@ -58,14 +57,8 @@ class Search:
 
     def choose(self, candidates: list[Commit]) -> Commit:
         for commit in candidates:
-            if commit in self._damaged:
-                continue
-            if commit.layout is not self._layout:
-                writer = commit.layout.writer
-                raise FormatError(
-                    f"step {commit.step} of {self._root.name} was saved by {writer}; restore it with that"
-                )
-            return commit
+            if commit not in self._damaged:
+                return commit
         first = next(iter(self._damaged.values()))
         tried = listed([str(commit.step) for commit in self._damaged])
         first.add_note(f"No whole step is left to fall back on; {tried} were tried.")

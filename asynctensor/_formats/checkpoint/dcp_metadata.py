@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from asynctensor._errors import FormatError, LimitError
+from asynctensor._formats.checkpoint import dcp_state
 from asynctensor._formats.checkpoint.sealed_json import Parser
 from asynctensor._formats.limits import quoted
 from asynctensor._formats.safetensors.dtypes import DTYPE_OF_CODE
@@ -23,7 +24,7 @@ Dims = tuple[int, ...]
 
 NAME = "dcp-metadata.json"
 FORMAT = "asynctensor.dcp"
-VERSION = 1
+VERSION = 2  # which added `state`. A checkpoint without one is written as version 1
 MAX_BYTES = 1 << 30  # some ten million chunks
 ARCHIVED = "@torch.save"  # ends the stored name of a tensor subclass, whose bytes are an archive of `torch.save`
 
@@ -65,6 +66,7 @@ class Contents:
     planner_data: Any = None
     modules: list[str] = field(default_factory=list)
     dcp_version: str | None = None
+    state: dcp_state.State | None = None  # of a Checkpointer's step
 
     def files(self) -> list[str]:
         found: set[str] = set()
@@ -129,7 +131,7 @@ def encode(contents: Contents) -> bytes:
     planner_data = flatten(contents.planner_data, lambda _: False).skeleton
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 1 if contents.state is None else VERSION,
         _SEAL.key: _SEAL.blank,
         "save_id": contents.save_id,
         "dcp_version": contents.dcp_version,
@@ -138,6 +140,8 @@ def encode(contents: Contents) -> bytes:
         "items": {name: described(item) for name, item in contents.items.items()},
         "planner_data": describe_tree(planner_data, "planner_data"),
     }
+    if contents.state is not None:
+        document["state"] = contents.state._asdict()
     data = seal(json.dumps(document, separators=(",", ":")).encode())
     if len(data) > MAX_BYTES:
         raise LimitError(f"the checkpoint's metadata would have {len(data)} bytes; the limit is {MAX_BYTES}")
@@ -151,7 +155,7 @@ def seal(blank: bytes) -> bytes:
 
 def parse(data: bytes, what: str) -> Contents:
     parser = _Parser(what)
-    return parser.contents(parser.document(data, FORMAT, VERSION, _SEAL))
+    return parser.contents(parser.document(data, FORMAT, VERSION, _SEAL, older=[1]))
 
 
 class _Parser(Parser):
@@ -170,6 +174,7 @@ class _Parser(Parser):
             unflatten(skeleton_of(document.get("planner_data"), {}, self.what), ()),
             self._strings(document.get("modules"), "modules"),
             None if dcp_version is None else self.typed(dcp_version, str, "dcp_version"),
+            None if document["version"] == 1 else dcp_state.parse(self, document.get("state")),
         )
 
     def _item(self, value: object, role: str) -> TensorItem | Stored:

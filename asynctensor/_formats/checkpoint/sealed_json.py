@@ -1,7 +1,7 @@
 """Read the JSON files that commit checkpoints, which name their format and version and hold their own digest."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from asynctensor._errors import FormatError
@@ -22,11 +22,14 @@ class Parser:
     def __init__(self, what: str) -> None:
         self.what = what
 
-    def document(self, data: bytes, format: str, version: int, seal: Seal) -> dict[str, Any]:
+    def document(self, data: bytes, format: str, version: int, seal: Seal, older: Sequence[int] = ()) -> dict[str, Any]:
+        """`older` are the versions before `version` that are read as well."""
         invalid = "is damaged or cut short: it is not valid JSON ({!s:.100})"
         fields = parse_json(data, self.what, too_deep="is nested too deeply to belong to a checkpoint", invalid=invalid)
         if type(fields) is not dict or fields.get("format") != format:
             raise FormatError(f"{self.what} is damaged, or is another kind of file: its format is not {format!r}")
+        if fields.get("version") in older:
+            version = int(fields["version"])
         check_version(self.what, fields.get("version"), version, is_intact=seal.matches(data, fields.get(seal.key)))
         return fields
 

@@ -1,7 +1,7 @@
 """What one read is to do: where each tensor goes, and which tree is built around the arrays afterwards."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,7 @@ class Delivery:
     new: NewArrays = field(default_factory=NewArrays)
     dim_orders: dict[int, Shape] = field(default_factory=dict)  # by row, for new arrays
     parameters: dict[int, bool] = field(default_factory=dict)  # by row, `requires_grad` of new PyTorch parameters
+    wrappers: dict[int, Callable[[Array], Array]] = field(default_factory=dict)  # by row, for new shards of DTensors
     tied: dict[int, int] = field(default_factory=dict)  # rows that are not read, but get another row's new array
     arrays: dict[int, Array] = field(default_factory=dict)  # by row: those of `out`, or ABSENT if it is skipped
 
@@ -89,6 +90,8 @@ class Delivery:
             arrays[row] = sys.modules["torch"].nn.Parameter(arrays[row], requires_grad)
         for row, first in self.tied.items():
             arrays[row] = arrays[first]
+        for row, wrap in self.wrappers.items():
+            arrays[row] = wrap(arrays[row])
         if self.skeleton is not FLAT:
             tree = unflatten(self.skeleton, arrays)
             return None if tree is ABSENT else tree

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from asynctensor._io.read.patterns import Patterns
 from asynctensor._io.read.selection import Rename
 from asynctensor._io.read.slices import Slices
 from asynctensor._types import DTypeLike, PlaceLike, Tree
@@ -36,3 +37,6 @@ class ReadOptions:
     from_peer: bool = False  # a peer does not choose the kind of the results, as a file does
     keeps_host_arrays: bool = False  # `place` is only for what was saved from a device
     allocates_rest: bool = False  # what `out` lacks gets new arrays, whatever `strict` says
+    fills_shards: bool = False  # `out` may hold DTensors
+    spare: Collection[str] = ()  # the names in `out` that are filled only if the file has a tensor that fits
+    patterns: Patterns | None = None  # for the new arrays beside `out`

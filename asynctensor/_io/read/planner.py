@@ -3,7 +3,7 @@
 A *row* counts in the catalog, a *position* in the chosen rows, and a *target* in the arrays of `out` or `like`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from asynctensor._engine.regions import pick, repeats
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._formats.table import DEVICE_SUFFIX, Table
 from asynctensor._interop.destinations import Destinations
+from asynctensor._interop.dtensors import Sharding
 from asynctensor._interop.frameworks.base import Framework
 from asynctensor._interop.frameworks.jax_placed import split_place
 from asynctensor._interop.frameworks.registry import (
@@ -33,7 +34,9 @@ from asynctensor._io.read.like import Merge, Template
 from asynctensor._io.read.mapped import MAPPABLE, check_mappable, refusal
 from asynctensor._io.read.options import ReadOptions
 from asynctensor._io.read.packed import as_float4, float4_rows
+from asynctensor._io.read.patterns import Pattern
 from asynctensor._io.read.selection import Selection
+from asynctensor._io.read.shards import cut_to_shards
 from asynctensor._io.read.slices import checked_slices
 from asynctensor._io.sources.catalog import Catalog
 from asynctensor._trees.objects import revivers
@@ -58,7 +61,9 @@ class Planner:
         self.out: Destinations | None = None
         self.like: Template | None = None
         if options.out is not None:
-            self.out = Destinations(options.out, streams)
+            self.out = Destinations(options.out, streams, shards=options.fills_shards)
+            for row, dtensor in self.out.dtensors.items():
+                Sharding.checked(dtensor, self.out.names[row])
         if options.like is not None:
             requested_framework(framework, self.place)  # it is checked, although the template's arrays decide
             self.results = Results(None, None, streams)
@@ -66,6 +71,9 @@ class Planner:
         elif options.out is None or options.allocates_rest:
             self.results = Results(self.place, framework, streams, placed)
             self.results.expect_any(self.place)
+            if options.patterns is not None:
+                for place in options.patterns.places():
+                    self.results.expect_any(place)
         else:
             self.results = Results(None, framework, streams, placed)
 
@@ -127,20 +135,27 @@ class Planner:
             chosen.values = {name: substituted(node, replacements) for name, node in chosen.values.items()}
         return delivery
 
-    def _plan_new(self, delivery: Delivery, positions: Sequence[int]) -> None:
-        """Give new arrays to the tensors at these positions of the chosen rows."""
+    def _plan_new(self, delivery: Delivery, positions: Sequence[int], patterns: Mapping[int, Pattern] = {}) -> None:
+        """Give new arrays to the tensors at these positions of the chosen rows. `patterns` are by row."""
         chosen = delivery.chosen
         table = chosen.catalog.table
         ties = self.ties_of_results(chosen)
         rows = pick(chosen.rows, positions)
         places, sources = self._places_and_sources(table, rows)
+        if patterns:
+            for at, row in enumerate(rows):
+                if row in patterns:
+                    places[at] = patterns[row].place
+                    sources[at] = TORCH
         dtypes = self.dtypes_after_cast(chosen.catalog, rows)
         frameworks = self.results.choose_all(places, dtypes, sources, pick(chosen.names, positions))
         delivery.new = NewArrays(rows, frameworks, places, dtypes)
         if ties:
             tied = {*ties, *ties.values()}
             again = repeats(
-                (at, (ties.get(each, each), dtypes[at])) for at, each in enumerate(positions) if each in tied
+                (at, (ties.get(each, each), dtypes[at], places[at]))
+                for at, each in enumerate(positions)
+                if each in tied
             )
             delivery.tied = {rows[at]: rows[first] for at, first in again.items()}
             delivery.new = delivery.new.take([at for at in range(len(rows)) if at not in again])
@@ -154,11 +169,19 @@ class Planner:
         chosen = delivery.chosen
         sources = self._sources(chosen)
         rules = self._rules("out", chosen, out.names)
-        delivery.match = match = Match(sources, out.side(chosen.names), rules)
+        targets = out.side(chosen.names)
+        if self._options.spare:
+            targets, rules = _without_unfit(sources, targets, rules, self._options.spare)
+        delivery.match = match = Match(sources, targets, rules)
         match.raise_unless_fits(chosen.catalog.name)
+        patterns = self._patterns_of_rest(chosen, match)
+        cut_to_shards(delivery, out, match, patterns)
 
         paired = match.paired_sources()
-        leaves = pick(out.leaves, match.targets_of(paired))
+        leaves = out.leaves
+        if out.dtensors:
+            leaves = [out.dtensors.get(row, leaf) for row, leaf in enumerate(leaves)]
+        leaves = pick(leaves, match.targets_of(paired))
         delivery.arrays.update(zip(pick(chosen.rows, paired), leaves, strict=True))
         written = match.written_sources()
         delivery.filled = pick(chosen.rows, written)
@@ -166,7 +189,7 @@ class Planner:
         if len(paired) < len(chosen.rows):
             others = [position for position, target in enumerate(match.target_of) if target is None]
             if self._options.allocates_rest:
-                self._plan_new(delivery, others)
+                self._plan_new(delivery, others, patterns)
             else:
                 delivery.arrays.update(dict.fromkeys(pick(chosen.rows, others), ABSENT))
 
@@ -176,6 +199,15 @@ class Planner:
             if target is not None and target in out.composites:
                 originals[id(composites[-1])] = out.composites[target][-1].original
         return originals
+
+    def _patterns_of_rest(self, chosen: Chosen, match: Match) -> dict[int, Pattern]:
+        """By row, for the tensors that have no target."""
+        found = {}
+        if self._options.patterns is not None:
+            for name, row, target in zip(chosen.names, chosen.rows, match.target_of, strict=True):
+                if target is None and (pattern := self._options.patterns.find(name, chosen.catalog.table.shapes[row])):
+                    found[row] = pattern
+        return found
 
     def _plan_like(self, delivery: Delivery, template: Template) -> None:
         chosen = delivery.chosen
@@ -299,6 +331,25 @@ class Planner:
     def _revive(self, stored_type: str, keys: Sequence[Any], values: list[Any]) -> Any:
         state = dict(zip(keys, values, strict=True))
         return revivers[stored_type](state, self._place_for(on_device=state.get("on_device") is not False))
+
+
+def _without_unfit(sources: Side, targets: Side, rules: Rules, spare: Collection[str]) -> tuple[Side, Rules]:
+    """Give the spare targets that no source fits a name which no source has, and which needs none."""
+    assert sources.dtypes is not None
+    assert targets.dtypes is not None
+    forms = dict(zip(sources.names, zip(sources.shapes, sources.dtypes, strict=True), strict=True))
+    names = list(targets.names)
+    unfit = set()
+    for row, name in enumerate(targets.names):
+        if name in spare and forms.get(name) != (targets.shapes[row], targets.dtypes[row]):
+            while names[row] in forms:
+                names[row] += "\0"
+            unfit.add(names[row])
+
+    def needs_source(name: str) -> bool:
+        return name not in unfit and (rules.needs_source is None or rules.needs_source(name))
+
+    return targets._replace(names=names), rules._replace(needs_source=needs_source)
 
 
 def _check_combination(options: ReadOptions) -> None:

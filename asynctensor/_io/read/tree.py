@@ -120,16 +120,17 @@ class TreeReader:
         targets += regions
         targets += Regions.of(each.aside for each in doubles)
         self.begin_writing(delivery)
-        offers_verify = "verify" in self._options.offered
-        await read_rows(
-            pipeline, chosen.catalog, rows, targets, verify=self._options.verify, offers_verify=offers_verify
-        )
+        await self._read_rows(pipeline, chosen.catalog, rows, targets)
         if delivery.match is not None:
             for source, first, target, aside in doubles:
                 if not await have_same_values(pipeline, target, aside, target.dtype):
                     delivery.match.add_differing(source, first)
             delivery.match.raise_unless_fits(chosen.catalog.name)
         return regions
+
+    async def _read_rows(self, pipeline: Pipeline, catalog: Catalog, rows: list[int], targets: Regions) -> None:
+        offers_verify = "verify" in self._options.offered
+        await read_rows(pipeline, catalog, rows, targets, verify=self._options.verify, offers_verify=offers_verify)
 
     def _doubles(self, delivery: Delivery) -> list["_Double"]:
         if self.out is None or delivery.match is None:

@@ -4,6 +4,7 @@ The row of such a tensor describes it as if it lay in C order at offset 0, so in
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from operator import mul
@@ -35,6 +36,25 @@ class Overlap(NamedTuple):
         return Region(IN_FILE, address, self.target.shape, strides, dtype, flags=flags)
 
 
+def chunked(shape: Shape, boxes: Sequence[StoredBox]) -> Chunked:
+    """Sort the boxes along the first dim that is split, so that a part's are found by bisection."""
+    for dim in range(len(shape)):
+        if len({box.corner[dim] for box in boxes}) > 1:
+            ordered = sorted(boxes, key=lambda box: box.corner[dim])
+            return Chunked(shape, ordered, dim, max(box.shape[dim] for box in boxes))
+    return Chunked(shape, boxes)
+
+
+def _boxes_near(tensor: Chunked, low: int, high: int) -> Sequence[StoredBox]:
+    """At least those that hold an index from `low` to `high` of the dim that they are sorted along."""
+
+    def start_of(box: StoredBox) -> int:
+        return box.corner[tensor.dim]
+
+    first = bisect_right(tensor.boxes, low - tensor.longest, key=start_of)
+    return tensor.boxes[first : bisect_right(tensor.boxes, high, key=start_of)]
+
+
 def overlaps(tensor: Chunked, wanted: Region, target: Region) -> Iterator[Overlap]:
     """`wanted` is a flat range of the tensor's elements, or what a basic index makes of it."""
     if not wanted.nbytes:
@@ -63,7 +83,12 @@ def _overlaps(tensor: Chunked, first: int, strides: Sequence[int], target: Regio
             walks[dim] = count, stride // units[dim], theirs
     steps = [(dim, step) for dim, (_, step, _) in walks.items()]
     target_strides = tuple(theirs for _, _, theirs in walks.values())
-    for box in tensor.boxes:
+    boxes = tensor.boxes
+    if tensor.longest:
+        count, step, _ = walks.get(tensor.dim, (1, 1, 0))
+        ends = (origin[tensor.dim], origin[tensor.dim] + (count - 1) * step)
+        boxes = _boxes_near(tensor, min(ends), max(ends))
+    for box in boxes:
         corner = []
         counts = []
         address = target.address

@@ -2,11 +2,12 @@
 
 The metadata lists each tensor's chunks and the files that hold them. Ours are tensors of safetensors files, and
 PyTorch's are small `torch.save` archives, one after another. A tensor becomes one row, with its chunks as boxes
-(`chunked.py`). DCP flattens the state, and the tree is nested again from the paths that its planner recorded.
+(`chunked.py`). DCP flattens the state, and the tree is nested again from the paths that its planner recorded. A
+Checkpointer's step describes its trees itself.
 """
 
 import bisect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,11 +16,13 @@ from typing import Any, Protocol
 from asynctensor._errors import FormatError
 from asynctensor._formats.checkpoint import dcp_metadata, torch_dcp
 from asynctensor._formats.checkpoint.dcp_metadata import Dims, Stored
+from asynctensor._formats.checkpoint.dcp_state import View, with_leaves
 from asynctensor._formats.limits import Budget, check_total_expansion, quoted
-from asynctensor._formats.table import Chunked, Detail, Piece, StoredBox, Table
+from asynctensor._formats.table import Detail, Piece, StoredBox, Table
 from asynctensor._formats.torch.embedded import Embedded
 from asynctensor._io.sources.catalog import Catalog, OpenFile
-from asynctensor._io.sources.chunked import is_tiled
+from asynctensor._io.sources.chunked import chunked, is_tiled
+from asynctensor._io.sources.dcp_part import Part
 from asynctensor._io.sources.newest import open_newest
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.tasks import call
@@ -47,20 +50,35 @@ async def open_checkpoint(index: Location, open_files: OpenFiles, job: Job[Any])
     async def open_by(data: bytes) -> Catalog:
         stored = await call(folder.pool, _bytes_beside, index, len(data))
         names, join = await call(unbounded, parse, data, index.name, ours, stored)
-        try:
-            files = await open_files([folder.child(name) for name in names], tables=ours)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-            raise FormatError(
-                f"the distributed checkpoint in {folder.name} is incomplete: one of its files is missing ({error})"
-            ) from None
-        with ExitStack() as cleanup:
-            for file in files:
-                cleanup.callback(file.source.close)
-            catalog = await call(unbounded, lambda: join(Joiner(folder.name, names, files, job.check)))
-            cleanup.pop_all()
-        return catalog
+        return await _open(folder, names, join, partial(open_files, tables=ours), job)
 
     return await open_newest(job, await read_index(), open_by, read_index, errors=(FormatError,))
+
+
+async def open_part(folder: Location, part: Part, open_files: OpenFiles, job: Job[Any]) -> Catalog:
+    """Open only the files that `part` needs."""
+    return await _open(folder, part.contents.files(), partial(_join_ours, part), partial(open_files, tables=True), job)
+
+
+async def _open(
+    folder: Location,
+    names: list[str],
+    join: Callable[["Joiner"], Catalog],
+    open_files: Callable[[Sequence[Location]], Awaitable[list[OpenFile]]],
+    job: Job[Any],
+) -> Catalog:
+    try:
+        files = await open_files([folder.child(name) for name in names])
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        raise FormatError(
+            f"the distributed checkpoint in {folder.name} is incomplete: one of its files is missing ({error})"
+        ) from None
+    with ExitStack() as cleanup:
+        for file in files:
+            cleanup.callback(file.source.close)
+        catalog = await call(unbounded, lambda: join(Joiner(folder.name, names, files, job.check)))
+        cleanup.pop_all()
+    return catalog
 
 
 def _bytes_beside(index: Location, index_bytes: int) -> int:
@@ -81,12 +99,13 @@ def parse(data: bytes, what: str, ours: bool, stored: int = 0) -> tuple[list[str
     if ours:
         budget.spend(steps=data.count(b"[") + data.count(b"{"))  # containers are what takes memory
         contents = dcp_metadata.parse(data, what)
-        return contents.files(), partial(_join_ours, contents)
+        return contents.files(), partial(_join_ours, Part.of_all_ranks(contents, what))
     theirs = torch_dcp.parse(data, what, budget)
     return theirs.files, partial(_join_theirs, theirs)
 
 
-def _join_ours(contents: dcp_metadata.Contents, joiner: "Joiner") -> Catalog:
+def _join_ours(part: Part, joiner: "Joiner") -> Catalog:
+    contents = part.contents
     rows = [{name: row for row, name in enumerate(file.table.names)} for file in joiner.files]
 
     def find(stored: Stored, dtype: DType, shape: Dims | None) -> tuple[int, int, Dims]:
@@ -109,6 +128,7 @@ def _join_ours(contents: dcp_metadata.Contents, joiner: "Joiner") -> Catalog:
 
     has_ties = any(file.table.tied_to for file in joiner.files)
     first_names: dict[Hashable, str] = {}  # two tensors are tied if all their chunks are
+    joiner.add_given(part.given)
     for name, item in contents.items.items():
         if isinstance(item, Stored):
             index, offset, (nbytes,) = find(item, UINT8, None)
@@ -121,12 +141,13 @@ def _join_ours(contents: dcp_metadata.Contents, joiner: "Joiner") -> Catalog:
         chunks = [(corner, sizes, stored) for corner, sizes, stored in item.chunks if 0 not in sizes]
         boxes = [StoredBox(corner, sizes, *find(stored, dtype, sizes)[:2]) for corner, sizes, stored in chunks]
         dim_order = next(filter(None, (dim_order_of(stored) for _, _, stored in chunks)), None)
-        joiner.add_tensor(name, dtype, item.shape, boxes, dim_order)
+        origin = part.origins.get(name, "torch")
+        joiner.add_tensor(name, dtype, item.shape, boxes, dim_order, origin, is_part=name in part.narrowed)
         if has_ties and chunks:
-            contents_id = frozenset((corner, first_name_of(stored)) for corner, _, stored in chunks)
+            contents_id = frozenset((corner, stored.file, first_name_of(stored)) for corner, _, stored in chunks)
             if first_names.setdefault(contents_id, name) != name:
                 joiner.table.tied_to[name] = first_names[contents_id]
-    return joiner.catalog("dcp", contents.planner_data)
+    return joiner.catalog("dcp", contents.planner_data, part.view)
 
 
 def _join_theirs(contents: torch_dcp.Contents, joiner: "Joiner") -> Catalog:
@@ -169,24 +190,40 @@ class Joiner:
         self.positions = {file: position for position, file in enumerate(file_names)}
         self.table = Table("")
         self._origins: list[str] = []
+        self._partly_stored: set[int] = set()  # rows of which the open files hold only a part
         self._file_of: list[int] = []
         self._items: dict[str, Skeleton] = {}
 
+    def add_given(self, values: Mapping[str, object]) -> None:
+        """Put the caller's own objects in the places of these items."""
+        self._items.update(values)
+
     def add_tensor(
-        self, name: str, dtype: DType, shape: Dims, boxes: list[StoredBox], dim_order: Dims | None = None
+        self,
+        name: str,
+        dtype: DType,
+        shape: Dims,
+        boxes: list[StoredBox],
+        dim_order: Dims | None = None,
+        origin: str = "torch",
+        *,
+        is_part: bool = False,
     ) -> None:
+        """If it `is_part`, the boxes are only those that will be read."""
         self._check()
-        if not is_tiled(shape, boxes):
+        if not is_part and not is_tiled(shape, boxes):
             self.table.unreadable[name] = f"a tensor of shape {shape} whose stored chunks leave gaps or overlap"
             return
-        if len(boxes) < 2 and not any(box.locate for box in boxes):
+        if len(boxes) < 2 and not is_part and not any(box.locate for box in boxes):
             row = self.table.add(name, dtype, shape, boxes[0].offset if boxes else 0)
         else:
-            row = self.table.add(name, dtype, shape, 0, Detail(chunked=Chunked(shape, boxes)))
+            row = self.table.add(name, dtype, shape, 0, Detail(chunked=chunked(shape, boxes)))
         if dim_order is not None:
             self.table.dim_orders[row] = dim_order
         self._items[name] = Slot(row)
-        self._origins.append("torch")
+        if is_part:
+            self._partly_stored.add(row)
+        self._origins.append(origin)
         self._file_of.append(boxes[0].file if boxes else 0)
 
     def add_value(self, index: int, archive: Embedded) -> None:
@@ -207,15 +244,18 @@ class Joiner:
             value = Slot(0) if own.tree is None else own.tree[0].children[0]
             self._items[archive.name] = _renumbered(value, first) if own.names else value
 
-    def catalog(self, format: str, planner_data: object) -> Catalog:
+    def catalog(self, format: str, planner_data: object, view: View | None = None) -> Catalog:
         table = self.table
         if len(set(table.names)) < len(table.names):
             raise FormatError(f"{self.name} has two tensors whose paths both give the same name")
         if table.names and not self.files:
             raise FormatError(f"the metadata of {self.name} lists tensors, but no data file")
-        check_total_expansion(table.nbytes_of(range(len(table.names))), self._stored_bytes, self.name)
-        flat = Branch("dict", list(self._items), list(self._items.values()))
-        tree = _nested(self._items, planner_data) or flat
+        nbytes = table.nbytes_of([row for row in range(len(table.names)) if row not in self._partly_stored])
+        check_total_expansion(nbytes, self._stored_bytes, self.name)
+        if view is None:
+            tree = _nested(self._items, planner_data) or Branch("dict", list(self._items), list(self._items.values()))
+        else:
+            tree = with_leaves(view.skeleton, [self._items.get(name) for name in view.names])
         table.format = format
         table.origins = self._origins
         table.tree = None if is_flat(tree) else (tree,)

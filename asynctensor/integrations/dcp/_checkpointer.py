@@ -4,45 +4,33 @@ A save is one job on every rank, which goes through these collective steps on th
 
 1. The ranks agree whether an earlier failure is still unseen, and if so, all raise it.
 2. Each waits for its snapshot. The first takes the root's lock, and clears what killed writers left.
-3. `dcp.save` writes the files. The first rank writes the step's note, checks the lock, and commits.
-4. The first rank confirms the commit, and removes the steps that have expired.
+3. They find which values differ between them (`_state.py`).
+4. `dcp.save` writes the tensors. The first rank writes the step's note, checks the lock, and commits.
+5. The first rank confirms the commit, and removes the steps that have expired.
 
 Every rank gets the failure of any rank, so they all leave the same step.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
 
-import torch.distributed.checkpoint as dcp
 from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint.stateful import Stateful
 
-from asynctensor import FormatError, Transfer
-from asynctensor._background import (
-    DISTRIBUTED,
-    BaseCheckpointer,
-    DistributedSave,
-    Retention,
-    Search,
-    Turn,
-    checked_step,
-)
-from asynctensor._formats.checkpoint.dcp_metadata import Contents
-from asynctensor.integrations.dcp._ranks import Ranks
-from asynctensor.integrations.dcp._reader import Reader
-from asynctensor.integrations.dcp._stager import TensorParts
-from asynctensor.integrations.dcp._writer import Writer
-
-
-class _StepWriter(Writer):
-    def __init__(self, save: DistributedSave, path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> None:
-        super().__init__(path, storage_options=options)
-        self._save = save
-
-    def _before_commit(self, contents: Contents) -> None:
-        self._save.prepare_commit(contents)
+from asynctensor import Transfer
+from asynctensor._background import DISTRIBUTED, BaseCheckpointer, DistributedSave, Retention, Turn, checked_step
+from asynctensor._checkpoint.rank_trees import PerRank
+from asynctensor._checkpoint.restore import Restore
+from asynctensor._interop.frameworks.registry import ARRAY_TYPES
+from asynctensor._interop.ranks import Ranks
+from asynctensor._io.read.options import Missing, ReadOptions
+from asynctensor._io.read.selection import Rename
+from asynctensor._io.read.slices import Slices
+from asynctensor._trees.stateful import with_states
+from asynctensor._types import DTypeLike, PlaceLike, Tree
+from asynctensor.integrations.dcp._state import RankState, StateParts
+from asynctensor.integrations.dcp._steps import DcpPlugin, StepWriter
 
 
 class Checkpointer(BaseCheckpointer):
@@ -66,7 +54,7 @@ class Checkpointer(BaseCheckpointer):
 
     Example:
         >>> with Checkpointer("run", keep=3) as ckpt:
-        ...     ckpt.save(step, {"model": model_state, "optimizer": optimizer_state}).result()
+        ...     ckpt.save(step, {"model": model, "optimizer": optimizer}).result()
     """
 
     def __init__(
@@ -100,7 +88,8 @@ class Checkpointer(BaseCheckpointer):
 
         Args:
             step: The step's number. Saving one again replaces it.
-            state: What ``dcp.save`` takes: a dict of tensors, ``DTensor``s, plain values and ``Stateful`` objects.
+            state: A dict, as for ``asynctensor.Checkpointer``, which may also hold ``DTensor``s. What is not sharded
+                and differs between ranks is stored for each.
             metrics: Numbers to keep with the step. Those of the group's first rank count.
             changed_by: A ``torch.optim`` optimizer, or several, whose tensors change only in their steps. Those are
                 copied while training goes on, and the next step waits for that if it must.
@@ -110,42 +99,99 @@ class Checkpointer(BaseCheckpointer):
             when this step is committed.
 
         Raises:
-            TypeError: ``state`` is not a mapping, or a metric is not a number.
+            TypeError: ``state`` is not a mapping, or a metric is not a number. The second transfer raises it for a
+                value that cannot be stored.
             ValueError: ``step`` is out of range, or ``metrics`` lacks the one that ``best_by`` names.
             BlockingIOError: Another Checkpointer is saving to the root. The second transfer raises this.
         """
         step = checked_step(step)
         save = DistributedSave(self._keeper, step, self._keeper.retention.checked_metrics(metrics))
+        state = with_states(state, ARRAY_TYPES)
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, as for dcp.save, not a {type(state).__name__}")
-        plain = {key: value.state_dict() if isinstance(value, Stateful) else value for key, value in state.items()}
-        write = partial(_save, self._ranks(), save, _StepWriter(save, self.path(step), self._storage_options))
+        ranks = self._ranks()
+        parts = StateParts()
+        writer = StepWriter(ranks, save, self.path(step), self._storage_options)
+        write = partial(_save, ranks, step, save, writer, parts.on_device)
         label = f"the checkpoint of step {step} in {self._root.name}"
-        return self._writer.save_together(label, plain, TensorParts(), write, changed_by)
+        return self._writer.save_together(label, dict(state), parts, write, changed_by)
 
     def restore(
-        self, step: int | Literal["best"] | None = None, *, out: dict[str, Any] | None = None, fallback: bool = False
+        self,
+        step: int | Literal["best"] | None = None,
+        *,
+        place: PlaceLike = "cpu",
+        framework: str | None = "saved",
+        out: Tree = None,
+        like: Tree = None,
+        keys: str | Iterable[str] | None = None,
+        rename: Rename | None = None,
+        slices: Slices | None = None,
+        strict: bool = True,
+        missing: Missing = "error",
+        per_rank: PerRank = "own",
+        dtype: DTypeLike = None,
+        cast: bool = True,
+        verify: bool = True,
+        progress: bool | Callable[[int, int], object] | None = None,
+        fallback: bool = False,
     ) -> Transfer[tuple[int, Any]]:
-        """Wait for the saves, and fill ``out`` from a step. This blocks, as it runs ``dcp.load`` on this thread.
+        """Start to read and verify a step, after the saves. Outside an event loop, the call waits for the end.
+
+        It cannot be cancelled. What several ranks need is read by one, which passes it on.
 
         Args:
             step: The step to read, or ``"best"`` for the best by ``best_by``. The default is the one committed last.
-            out: What ``dcp.load`` takes. Its sharding need not be the one that was saved.
+            place: Where the arrays go that were saved from a device, unless ``out`` shows that.
+            framework: The kind of the new arrays, as for ``load``. By default each has the kind that it was saved from.
+            out: Arrays, ``DTensor``s of any sharding, and objects with ``load_state_dict``. Its dicts and lists get the
+                step's items too. A tensor that it lacks is allocated, and sharded like those that it has.
+            like: A template without ``DTensor``s, as for ``load``.
+            keys: The names, glob patterns or names of subtrees to read. The state is then a flat dict.
+            rename: A function from a stored name to a new one, or to ``None`` to skip that tensor. The state is then a
+                flat dict.
+            slices: The part to read of each tensor, as for ``load``.
+            strict: Whether it is an error if the step has a tensor that ``like``, or a module in ``out``, lacks.
+            missing: ``"keep"`` leaves what ``out`` or ``like`` has and the step lacks as it is, for a warm start.
+            per_rank: For the values that differed between ranks. ``"own"`` gives each rank its own, which needs as
+                many ranks as were saved. ``"first"`` gives every rank the first rank's.
+            dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
+            cast: Whether an array of ``out`` or ``like`` may have another floating-point dtype than its source.
+            verify: Whether to check the data against its checksums.
+            progress: ``True`` for a progress bar, or a function to call with ``(done_bytes, total_bytes)``.
             fallback: Whether to pass over damaged steps, with a ``RuntimeWarning`` for each.
 
         Returns:
-            A finished transfer of ``(step, out)``. It raises the errors below, except the first.
+            A transfer whose result is ``(step, state)``. It raises the errors below, on every rank.
 
         Raises:
-            TypeError: ``out`` is missing.
             NoCheckpoint: There is no checkpoint, or no such step.
             NewerFormat: A newer release wrote the step.
-            FormatError: The step is damaged, or the Checkpointer for one process wrote it.
+            FormatError: The step is damaged.
+            MismatchError: The step does not fit ``out`` or ``like``, a key matches nothing, or ``per_rank`` is
+                ``"own"`` and values differed between another number of ranks.
         """
-        if not isinstance(out, dict):
-            raise TypeError("restore needs out=, the dict to fill, since only that says how tensors are sharded now")
-        read = partial(self._restore, self._ranks(), self._search(step, fallback), out)
-        return self._writer.read_in_turn(f"the restore from {self._root.name}", "restore", read)
+        search = self._search(step, fallback)
+        options = ReadOptions(
+            place=place,
+            framework=framework,
+            out=out,
+            like=like,
+            keys=keys,
+            rename=rename,
+            slices=slices,
+            strict=strict,
+            missing=missing,
+            dtype=dtype,
+            cast=cast,
+            verify=verify,
+            keeps_host_arrays=True,
+            allocates_rest=True,
+            fills_shards=True,
+        )
+        plugin = DcpPlugin(self._ranks(), self.path, self._storage_options, verify)
+        restore = Restore(self._root, search, options, per_rank, plugin)
+        return self._writer.read_together(f"the restore from {self._root.name}", "restore", restore.launch, progress)
 
     def delete(self, step: int) -> Transfer[None]:
         """Start to remove a step, after the saves so far.
@@ -167,8 +213,8 @@ class Checkpointer(BaseCheckpointer):
         return self._writer.submit_together(label, "removal", partial(self._delete, self._ranks(), step))
 
     def _ranks(self) -> Ranks:
-        """Make the group again after a close. This is the caller's thread, where all ranks do so in the same order."""
-        if self._open_ranks is None:
+        """Make the group if it is not there yet. This is the caller's thread, where all ranks keep one order."""
+        if self._open_ranks is None or self._open_ranks.predates_group:
             self._open_ranks = Ranks(self._given_group)
         self._open_ranks.check_usable()
         return self._open_ranks
@@ -179,51 +225,25 @@ class Checkpointer(BaseCheckpointer):
             return self._writer.close()
         return self._writer.close(ranks.close)
 
-    def _restore(self, ranks: Ranks, search: Search, out: dict[str, Any]) -> tuple[int, Any]:
-        candidates = ranks.on_first(search.candidates)
-        while True:
-            commit = search.choose(candidates)
-            reader = Reader(self.path(commit.step), storage_options=self._storage_options)
-            try:
-                ranks.run_dcp(partial(dcp.load, out, storage_reader=reader))
-            except (FormatError, OSError) as error:
-                candidates = ranks.on_first(search.candidates)
-                search.note_failure(commit, error, candidates)
-            else:
-                search.note_success(commit)
-                return commit.step, out
-
     def _delete(self, ranks: Ranks, step: int, turn: Turn) -> None:
-        _raise_unseen_failure(ranks, turn)
+        turn.begin(ranks)
         ranks.on_first(partial(self._keeper.delete, step))
 
 
-def _save(ranks: Ranks, save: DistributedSave, writer: Writer, turn: Turn) -> None:
-    _raise_unseen_failure(ranks, turn)
-
-    def prepare() -> None:
-        turn.state()
-        if ranks.is_first:
-            save.begin()
-
-    ranks.on_each(prepare)
+def _save(ranks: Ranks, step: int, save: DistributedSave, writer: StepWriter, on_device: set[str], turn: Turn) -> None:
+    turn.begin(ranks)
     try:
-        ranks.run_dcp(partial(dcp.save, turn.state(), storage_writer=writer))
+        state = RankState(turn.state(), on_device)
+        if ranks.rank == 0:
+            save.begin()
+    except Exception as error:
+        ranks.agree(error)
+        raise
+    ranks.agree()
+    try:
+        writer.write(*state.settle(ranks, step))
     except Exception:
-        if ranks.is_first:
+        if ranks.rank == 0:
             save.abandon()
         raise
     ranks.on_first(save.finish)
-
-
-def _raise_unseen_failure(ranks: Ranks, turn: Turn) -> None:
-    """All ranks get every failure. It counts as seen once any rank has seen it, and the stall then ends."""
-    try:
-        turn.raise_unseen_failure()
-    except Exception:
-        if ranks.all_say(True):
-            raise
-        turn.end_stall()
-    else:
-        turn.end_stall()  # first, so that training does not wait for the other ranks
-        ranks.all_say(False)

@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed._shard._utils import narrow_tensor_by_index
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
 from asynctensor import FormatError, MismatchError
 from asynctensor._background import DcpFolder
-from asynctensor._formats.checkpoint.dcp_metadata import ARCHIVED
+from asynctensor._formats.checkpoint.dcp_metadata import ARCHIVED, Contents
 from asynctensor._io.read.boxes import Box, read_boxes
+from asynctensor._io.sources.dcp_part import Part
 from asynctensor._io.sources.newest import GONE, MOST_ATTEMPTS
 from asynctensor.integrations.dcp._metadata import HasFolder, key_of, to_metadata
+from asynctensor.integrations.dcp._values import StepValues
 
 
 class _Request(NamedTuple):
@@ -52,6 +54,7 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
         self._verify = verify
         self._storage_options = storage_options
         self._metadata: Any = None
+        self._values: StepValues | None = None
         self._failure: Exception | None = None
         self._is_alone = False  # no other rank takes part in the load
 
@@ -69,16 +72,37 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
 
         Raises:
             NoCheckpoint: No checkpoint was committed in the folder.
-            FormatError: The metadata is damaged, or the folder's latest save is in PyTorch's own format.
+            FormatError: The metadata is damaged, a tensor's chunks do not cover it, or the folder's latest save is in
+                PyTorch's own format.
         """
         if kwargs and self._failure is not None:
             return Metadata({})
         self._failure = None
         try:
-            return to_metadata(self._folder.read(), self._folder.name)
+            return self._to_metadata(self._contents())
         except Exception as error:
             self._failure = error
             raise
+
+    def _contents(self) -> Contents:
+        return self._folder.read()
+
+    def _to_metadata(self, contents: Contents) -> Any:
+        """Of a Checkpointer's step, a rank gets its own values if there are as many ranks, and else the first's."""
+        self._values = None
+        if contents.state is None:
+            return to_metadata(contents, self._folder.name)
+        rank = 0
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() == len(contents.state.ranks):
+            rank = torch.distributed.get_rank()
+        part = Part.of_all_ranks(contents, self._folder.name, rank)
+        self._values = values = StepValues(part)
+        items = {name: item for name, item in part.contents.items.items() if name in values.paths}
+        metadata = to_metadata(
+            dataclasses.replace(part.contents, items=items, planner_data=values.paths), self._folder.name
+        )
+        metadata.state_dict_metadata.update(dict.fromkeys(values.values, BytesStorageMetadata()))
+        return metadata
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: object, **kwargs: object) -> None:
         """Keep the ``metadata`` that ``read_metadata`` gave. The other arguments are ignored."""
@@ -147,7 +171,14 @@ class Reader(HasFolder, StorageReader):  # type: ignore[misc]
 
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
         has_scratch = type(planner).resolve_tensor is not DefaultLoadPlanner.resolve_tensor
-        for requests in _in_rounds([self._request(item, planner) for item in plan.items], has_scratch):
+        stored_items = []
+        for item in plan.items:
+            name = item.storage_index.fqn
+            if item.type == LoadItemType.BYTE_IO and self._values is not None and name in self._values.values:
+                planner.load_bytes(item, self._values.pickled(name, self._folder.location, verify=self._verify))
+            else:
+                stored_items.append(item)
+        for requests in _in_rounds([self._request(item, planner) for item in stored_items], has_scratch):
             results = read_boxes(self._folder.location, [request.box for request in requests], verify=self._verify)
             for (item, box, tensor), result in zip(requests, results, strict=True):
                 if tensor is None:

@@ -45,6 +45,7 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
     Args:
         path: A folder or a URL that all ranks share.
         durable: Whether to flush the files to disk, so that the checkpoint survives a loss of power.
+        overwrite: Whether a checkpoint that is already there may be replaced.
         storage_options: Options for the store of a URL, as in ``save``.
 
     Raises:
@@ -55,8 +56,14 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, durable: bool = True, storage_options: Mapping[str, Any] | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        durable: bool = True,
+        overwrite: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        self._overwrite = overwrite
         self._storage_options = storage_options
         self._folder = self._writable(path)
         self._durable = durable
@@ -107,11 +114,12 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
             plans: The plan of each rank.
 
         Raises:
-            FileExistsError: The folder holds a checkpoint in PyTorch's own format, or a step of one process.
+            FileExistsError: The folder holds a checkpoint in PyTorch's own format, or a step of one process. Without
+                ``overwrite``, it holds any checkpoint.
         """
         # File names stay out of the plans, which a planner may cache and use again.
         save = self._thread.save
-        save.attempt = save.folder.begin(durable=self._durable)
+        save.attempt = save.folder.begin(durable=self._durable, overwrite=self._overwrite)
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Any:
@@ -151,15 +159,19 @@ class Writer(HasFolder, StorageWriter):  # type: ignore[misc]
             results: What ``write_data`` gave on each rank.
 
         Raises:
+            FormatError: The chunks of a tensor do not cover it, as when a rank took no part. Nothing was committed.
             FileNotFoundError: The coordinator cannot see a file that a rank wrote, so nothing was committed.
             FileExistsError: Another process committed a save to this URL meanwhile, and that one stays.
         """
         save = self._thread.save
-        contents = to_contents(metadata, dict(result.storage_data for of_rank in results for result in of_rank))
+        contents = self._contents(metadata, results)
         assert save.attempt is not None
         save.folder.commit(contents, save.attempt, partial(self._before_commit, contents), durable=self._durable)
         committed = to_metadata(contents, save.folder.name)
         metadata.storage_data, metadata.storage_meta = committed.storage_data, committed.storage_meta
+
+    def _contents(self, metadata: Metadata, results: list[list[WriteResult]]) -> Contents:
+        return to_contents(metadata, dict(result.storage_data for of_rank in results for result in of_rank))
 
     def _before_commit(self, contents: Contents) -> None:
         """Do what a subclass needs just before the commit. An error here prevents it."""
