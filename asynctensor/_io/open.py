@@ -198,12 +198,13 @@ class TensorFile(Session):
         slices: Slices | None = None,
         dtype: DTypeLike = None,
     ) -> ReadAhead:
-        """Read the tensors one by one in the order of ``keys()``, with a few being read ahead.
+        """Read the tensors one by one, with a few being read ahead.
 
         Args:
             place: Where new arrays go, such as ``"cpu"``, ``"pinned"`` or ``"cuda:0"``.
             framework: The kind of the new arrays, as for ``load``.
-            keys: The names, glob patterns or names of subtrees to read.
+            keys: The names, glob patterns or names of subtrees to read, in the order to read them. Within one key, in
+                a set of keys, or without any, the order is that of ``keys()``.
             rename: A function from a name in the file to a new name, or to ``None`` to skip that tensor.
             slices: The part of each tensor to read, as for ``load``. A function is asked about every tensor before this
                 call returns.

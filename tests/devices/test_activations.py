@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import asynctensor as at
 from asynctensor._devices.context import channels_of
 from asynctensor.integrations.torch import _activations, offload_activations
-from tests.devices.holding import held, hold_cuda, hold_lab
+from tests.devices.holding import hold_cuda, hold_lab
 from tests.support import KIB, MIB, eventually
 
 KIND = "lab" if os.environ.get("TEST_ON_LAB") else "cuda"
@@ -31,7 +31,21 @@ def our_stream():
 
 def delay(stream, seconds):
     release = (hold_lab if KIND == "lab" else hold_cuda)(stream)
-    threading.Timer(seconds, release).start()
+    timer = threading.Timer(seconds, release)
+    timer.start()
+    return timer
+
+
+@contextmanager
+def never_waited_for(stream):
+    """Holds the stream. Autograd's threads cannot be interrupted, so one that waits for it is let go after a while."""
+    timer = delay(stream, 10)
+    try:
+        yield
+        assert timer.is_alive()
+    finally:
+        timer.cancel()
+        timer.function()
 
 
 def current_stream():
@@ -192,6 +206,19 @@ def test_a_slice_moves_without_the_rest(copies):
     assert SIZE <= copies["out"][0] < SIZE + KIB
 
 
+def test_an_input_that_is_refilled_for_the_next_step_moves_again():
+    batch, following = numbered(2)
+    weight = torch.nn.Parameter(leaf().detach())
+    losses = []
+    with offload_activations():
+        for _ in range(2):
+            losses.append((weight * batch).sum())
+            at_rest()
+            (gradient,) = torch.autograd.grad(losses[-1], weight, retain_graph=True)
+            batch.data.copy_(following)
+    assert numbers_in([gradient]) == [1]
+
+
 def test_parts_with_counters_of_their_own_are_not_taken_for_each_other():
     def function(x):
         first, second = (x * 1).view(-1, 2).unsafe_chunk(2, dim=1)  # as the cell of an LSTM does
@@ -199,6 +226,15 @@ def test_parts_with_counters_of_their_own_are_not_taken_for_each_other():
 
     offloading = offload_activations(min_bytes=0)
     assert torch.equal(gradient_of(function, leaf(), offloading), gradient_of(function, leaf()))
+
+
+@only_cuda
+@pytest.mark.parametrize("function", [torch.nn.RReLU(), lambda x: torch.rrelu(x, training=True)])
+def test_noise_that_is_saved_before_it_is_drawn(function):
+    torch.manual_seed(0)
+    offloaded = gradient_of(function, leaf(), offload_activations(in_flight_bytes=0))
+    torch.manual_seed(0)
+    assert torch.equal(offloaded, gradient_of(function, leaf()))
 
 
 @pytest.mark.parametrize("when", ["while it leaves", "after it has left", "it stays"])
@@ -253,30 +289,33 @@ def saving(tensors, **options):
     yield lambda **options: torch.autograd.grad(result, x, gradient, **options), seen
 
 
-def numbered(count, nbytes=SIZE):
-    return [torch.full((nbytes // 4,), float(index)).to(DEVICE) for index in range(count)]
+def numbered(count):
+    return [torch.full((SIZE // 4,), float(index)).to(DEVICE) for index in range(count)]
 
 
 def numbers_in(seen):
     return [each.cpu().unique().item() for each in seen]
 
 
-def test_the_way_out_waits_for_the_stream_that_computes():
+def test_the_way_out_waits_for_the_stream_that_computes(copies):
     tensor, values = numbered(2)
+    x = leaf(4)
     side = torch.Stream(DEVICE)
     delay(side, 0.2)
-    with side:
+    with side, offload_activations():
         tensor.copy_(values, non_blocking=True)
-        with saving([tensor]) as (backward, seen):
-            at_rest()
-            backward()
-            assert numbers_in(seen) == [1]
+        result = Saving.apply(x, tensor, [])
+    at_rest()
+    assert numbers_in(result.grad_fn.saved_tensors) == [1]
+    assert copies["back"] == [SIZE]
 
 
-def test_only_the_stream_waits_for_the_way_back():
-    with saving(numbered(3, 8 * MIB)) as (backward, seen):
+@pytest.mark.parametrize("busy", [our_stream, current_stream])
+def test_only_the_stream_waits_for_the_way_back(busy):
+    at.configure(chunk_bytes=128 * KIB)  # far more chunks than other transfers queue at once
+    with saving(numbered(3)) as (backward, seen):
         at_rest()
-        with held(DEVICE, our_stream()):
+        with never_waited_for(busy()):
             backward()
             assert len(seen) == 3
             assert not current_stream().record_event().query()
@@ -285,7 +324,7 @@ def test_only_the_stream_waits_for_the_way_back():
 
 def test_what_has_not_left_is_used_where_it_is(copies):
     tensors = numbered(3)
-    with held(DEVICE, our_stream()), saving(tensors) as (backward, seen):
+    with never_waited_for(our_stream()), saving(tensors) as (backward, seen):
         backward()
         assert numbers_in(seen) == [2, 1, 0]  # so neither pass has waited for a copy
     assert copies["back"] == []
@@ -298,7 +337,7 @@ def test_the_backward_pass_fetches_ahead_while_the_device_computes(copies):
         @staticmethod
         def backward(ctx, gradient):
             result = Saving.backward(ctx, gradient)
-            with held(DEVICE):
+            with never_waited_for(current_stream()):
                 at_rest()
                 arrived.append(len(copies["back"]))
             return result
@@ -315,27 +354,25 @@ def test_the_backward_pass_fetches_ahead_while_the_device_computes(copies):
 @pytest.mark.parametrize("way", ["out", "back"])
 def test_memory_is_not_used_again_while_another_stream_reads_it(way):
     side = torch.Stream(DEVICE)
-    tensors = numbered(2)
-    seen = []
     x = leaf(4)
-    with offload_activations():
-        with side:
-            result = Saving.apply(x, tensors[0], seen)
-            if way == "out":
-                at_rest()
-                delay(side, 0.3)
-                seen.append(torch.empty_like(tensors[0]).copy_(tensors[0], non_blocking=True))
-        result = Saving.apply(result, tensors[1], [])  # its backward pass fetches the other
-    tensors.clear()
+    (tensor,) = numbered(1)
+    with side:
+        seen = torch.empty_like(tensor)
+    with side if way == "out" else nullcontext(), offload_activations():
+        result = Saving.apply(x, tensor, [])
     at_rest()
     if way == "back":
-        delay(side, 0.3)
-        torch.autograd.grad(result, x, torch.ones_like(x))
+        assert result.grad_fn.saved_tensors  # which fetches it on this stream
+        with side:
+            (tensor,) = result.grad_fn.saved_tensors
         at_rest()
-    with torch.Stream(DEVICE) if way == "back" else nullcontext():
-        others = [torch.full((SIZE // 4,), 7.0, device=DEVICE) for _ in range(4)]
+    delay(side, 0.3)
+    with side:
+        seen.copy_(tensor, non_blocking=True)
+    del tensor, result
+    others = [torch.full((SIZE // 4,), 7.0, device=DEVICE) for _ in range(16)]
     side.synchronize()
-    assert (numbers_in(seen), numbers_in(others)) == ([0], [7] * 4)
+    assert numbers_in([seen, others[0]]) == [0, 7]
 
 
 def test_a_graph_that_is_dropped_takes_its_memory_along(monkeypatch):

@@ -171,8 +171,13 @@ def test_a_fused_optimizer_gets_its_counters_back():
 def test_moves_follow_the_callers_stream_and_each_other():
     net = torch.nn.Linear(1024, 1024, bias=False).to(DEVICE)
     ones = torch.ones(1024, 1024).to(DEVICE)
-    move(net, "pinned")
-    move(net, DEVICE).result()
+    with held(DEVICE):
+        away = move(net, "pinned")
+        back = move(net, DEVICE)
+        with pytest.raises(TimeoutError):
+            back.result(0.1)
+    back.result()
+    assert away.done() and not net.weight.is_cpu
     side = torch.Stream(DEVICE)
     with side, held(DEVICE, side):
         net.weight.data.copy_(ones, non_blocking=True)

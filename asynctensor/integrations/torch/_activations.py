@@ -161,7 +161,7 @@ class _Offloader:
         self._lock = threading.RLock()
         self._positions = itertools.count()
         self._saved: weakref.WeakValueDictionary[int, _Offloaded] = weakref.WeakValueDictionary()  # by position
-        self._activations: weakref.WeakValueDictionary[object, _Activation] = weakref.WeakValueDictionary()
+        self._by_bytes: weakref.WeakValueDictionary[object, _Offloaded] = weakref.WeakValueDictionary()
         self._fetched: weakref.WeakKeyDictionary[_Activation, None] = weakref.WeakKeyDictionary()  # the oldest first
         self._leaving = _InFlight(in_flight_bytes)
         self._arriving = _InFlight(in_flight_bytes)
@@ -171,28 +171,28 @@ class _Offloader:
             if tensor in self._staying:
                 return _Saved(tensor)
             _use_on_current_stream(tensor)
-            saved = _Offloaded(tensor, self._activation_of(tensor), next(self._positions))
-            self._saved[saved.position] = saved
+            saved = self._offload(tensor)
             self._leaving.wait_for_room()
             return saved
 
-    def _activation_of(self, tensor: torch.Tensor) -> _Activation:
-        """Only views of one base share one, since only they have one version counter to tell that it still holds."""
+    def _offload(self, tensor: torch.Tensor) -> _Offloaded:
+        """Only views of one base share a copy, since only they have one version counter to tell that it still holds."""
         base = base_of(tensor)
         storage = tensor.untyped_storage()
-        span = span_of([View.of(tensor)])
-        if base.layout is torch.strided and not base.is_nested and base.untyped_storage() is storage:
-            whole = span_of([View.of(tensor), View.of(base)])
-            if 2 * len(span) > len(whole):  # such as the queries of a fused projection, whose keys will follow
-                span = whole
+        span = _span_to_move(tensor)
         key = (id(base), tensor._version, storage.data_ptr(), span)
-        activation = self._activations.get(key)
-        if activation is None or activation.base() is not base:
-            activation = self._activations[key] = _Activation(tensor, span)
-            self._leaving.add(activation.left, storage.nbytes())
-        return activation
+        earlier = self._by_bytes.get(key)
+        if earlier is not None and earlier.activation.base() is base:
+            saved = _Offloaded(tensor, earlier.activation, next(self._positions))
+        else:
+            saved = self._by_bytes[key] = _Offloaded(tensor, _Activation(tensor, span), next(self._positions))
+            self._leaving.add(saved.activation.left, storage.nbytes())
+        self._saved[saved.position] = saved
+        return saved
 
     def unpack(self, saved: _Saved) -> torch.Tensor:
+        with self._lock:
+            self._by_bytes.clear()  # the next step may refill an input through `data`, which counts no write
         saved.check_unchanged()
         if not isinstance(saved, _Offloaded):
             return saved.tensor
@@ -261,6 +261,16 @@ class _InFlight:
             blocks_until(ended)
             self._copies.popleft()
             self._nbytes -= nbytes
+
+
+def _span_to_move(tensor: torch.Tensor) -> range:
+    """A view that spans most of its base takes it all, as a fused projection's queries are followed by its keys."""
+    span = span_of([View.of(tensor)])
+    base = base_of(tensor)
+    if base.layout is not torch.strided or base.is_nested or base.untyped_storage() is not tensor.untyped_storage():
+        return span
+    whole = span_of([View.of(tensor), View.of(base)])
+    return whole if 2 * len(span) > len(whole) else span
 
 
 def _use_on_current_stream(tensor: torch.Tensor) -> None:

@@ -4,6 +4,7 @@ A batch is one `tensor_copy`. Its tensors are rebound only when that has succeed
 is why each is whole wherever the job stops. The coroutines run on our threads.
 """
 
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -36,6 +37,7 @@ _BATCH_BYTES = 256 * MIB
 _BATCHES_IN_FLIGHT = 2  # the link stays busy while one is rebound and the next allocated
 
 _moves = SerialQueue()
+_rebinding = threading.RLock()  # so that the call of one move finds no tensor that another has half rebound
 
 
 def move(objects: object, place: PlaceLike) -> Transfer[None]:
@@ -66,8 +68,9 @@ def move(objects: object, place: PlaceLike) -> Transfer[None]:
     target = usable_place(place)
     requested_framework("torch", target)
     owners = owners_in(objects)
-    reshard(owners)
-    regions = Regions.of(describe(TORCH, holding.tensor, holding.name) for holding in holdings_of(owners))
+    with _rebinding:
+        reshard(owners)
+        regions = Regions.of(describe(TORCH, holding.tensor, holding.name) for holding in holdings_of(owners))
     places = distinct([target, *regions.places])
     streams = {each: backend_of(each).torch_stream(each.index) for each in places if not each.is_host}
     with Job[None](f"the move to {target}", kind="move") as job:
@@ -193,7 +196,8 @@ class _Move:
     def _finish_batch(self) -> int:
         """Rebind the tensors of the oldest batch, whose copy is done. Gives its bytes."""
         batch, copy = self._copying.popleft()
-        batch.rebind(copy.result().values())
+        with _rebinding:
+            batch.rebind(copy.result().values())
         return batch.nbytes
 
     async def _stop(self) -> None:
@@ -209,5 +213,6 @@ class _Move:
 
 @after_fork
 def _discard_moves() -> None:
-    global _moves
+    global _moves, _rebinding
     _moves = SerialQueue()
+    _rebinding = threading.RLock()
