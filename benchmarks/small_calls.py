@@ -239,6 +239,8 @@ def tensors(arguments):
     }
     _, by_clock = compare("a copy of 2,000 PyTorch tensors of 4 KiB", copiers, 5 * arguments.rounds)
     yield target("that copy, times the time of clone()", by_clock, at_most=2)
+    state = {name: tensor.repeat(2) for name, tensor in state.items()}  # too large for the call to copy them itself
+    compare("a copy of 2,000 PyTorch tensors of 8 KiB", copiers, 5 * arguments.rounds)
 
 
 def main():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress, repeat
 from math import prod
-from operator import add, attrgetter, is_, le, mul
+from operator import add, attrgetter, le, mul
 from typing import NamedTuple, TypeVar, final
 
 from asynctensor._devices.place import Place
@@ -18,12 +18,19 @@ Row = tuple[int, int, int]  # a run of bytes to copy: its destination, its sourc
 
 
 def pick(column: Sequence[T], rows: Iterable[int]) -> list[T]:
+    if type(rows) is range and type(column) is list and rows.step == 1 and 0 <= rows.start <= rows.stop <= len(column):
+        return column[rows.start : rows.stop]
     return list(map(column.__getitem__, rows))
+
+
+def is_uniform(column: Sequence[object]) -> bool:
+    """Whether all its items are one object, or equal to it. `count` compares only those that are not that object."""
+    return not column or (column[0] is column[-1] and column.count(column[0]) == len(column))
 
 
 def distinct(column: Sequence[T]) -> list[T]:
     """By identity, and in order. Hashing a `Place` runs Python code, so it is avoided."""
-    if len(column) < 2 or all(map(is_, column, repeat(column[0]))):
+    if is_uniform(column):
         return list(column[:1])
     return list(dict(zip(map(id, column), column, strict=True)).values())
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from asynctensor._devices.place import PINNED, Place
 from asynctensor._engine.region import Region
-from asynctensor._engine.regions import Regions, distinct, pick
+from asynctensor._engine.regions import Regions, distinct, is_uniform, pick
 from asynctensor._engine.sources.arrays import Arrays, Group
 from asynctensor._engine.sources.base import MOVED, Sources
 from asynctensor._engine.sources.choice import MOST_COPIED_BYTES, UNTIL_RELEASED, take_in_two, take_sources
@@ -47,7 +47,8 @@ def alike(*columns: Sequence[object]) -> list[slice]:
         return [slice(0, 1)] if count else []
     changes: set[int] = set()
     for column in columns:
-        changes.update(compress(range(1, count), map(is_not, column, column[1:])))
+        if not is_uniform(column):
+            changes.update(compress(range(1, count), map(is_not, column, column[1:])))
     if not changes:
         return [slice(0, count)]
     return list(starmap(slice, pairwise([0, *sorted(changes), count])))
@@ -125,26 +126,29 @@ class Captured(Arrays):
         A forward pass changes those, and cannot be made to wait as an optimizer's step can.
         """
         regions = self.regions
-        vectors: list[int] = []
+        vectors: set[int] = set()
+        nbytes = 0
         for framework, stretch in self._stretches:
             if framework is TORCH:
-                is_vector = map(ge, repeat(1), map(len, regions.shapes[stretch]))
-                is_short = map(ge, repeat(_LONGEST_VECTOR_BYTES), regions.sizes[stretch])
-                vectors += compress(range(stretch.start, stretch.stop), map(and_, is_vector, is_short))
-        if len(vectors) > _MOST_VECTORS or sum(pick(regions.sizes, vectors)) > MOST_COPIED_BYTES:
-            return set()
-        return set(vectors)
+                sizes = regions.sizes[stretch]
+                is_chosen = [len(shape) <= 1 for shape in regions.shapes[stretch]]
+                if max(sizes) > _LONGEST_VECTOR_BYTES:
+                    is_chosen = list(map(and_, is_chosen, map(ge, repeat(_LONGEST_VECTOR_BYTES), sizes)))
+                nbytes += sum(compress(sizes, is_chosen))
+                if nbytes > MOST_COPIED_BYTES:
+                    return set()
+                vectors.update(compress(range(stretch.start, stretch.stop), is_chosen))
+        return vectors if len(vectors) <= _MOST_VECTORS else set()
 
     def groups(self) -> list[Group]:
         """Without JAX's arrays, which cannot change."""
-        groups: dict[tuple[Place, Framework], Group] = {}
+        groups: dict[tuple[Place, Framework], list[Group]] = {}
         for framework, stretch in self._stretches:
             if framework is JAX:
                 continue
             for group in self.groups_of(range(stretch.start, stretch.stop), framework.name):
-                rows: Any = groups.setdefault((group.place, framework), group._replace(rows=[])).rows
-                rows += group.rows
-        return list(groups.values())
+                groups.setdefault((group.place, framework), []).append(group)
+        return list(map(_joined, groups.values()))
 
     @property
     def exported(self) -> list[Region]:
@@ -163,7 +167,10 @@ class Captured(Arrays):
         return label(self.names[row])
 
     def versions(self) -> list[int | None]:
-        return [version for framework, rows in self._stretches for version in framework.version_all(self.leaves[rows])]
+        versions: list[int | None] = []
+        for framework, rows in self._stretches:
+            versions += framework.version_all(self.leaves[rows])
+        return versions
 
     def owns_version(self, row: int) -> bool:
         return self.frameworks[row].owns_version(self.leaves[row], self.regions.sizes[row])
@@ -195,6 +202,12 @@ class Captured(Arrays):
         leaves = pick(self.leaves, rows)
         for stretch in alike(frameworks):
             frameworks[stretch.start].will_write_all(leaves[stretch])
+
+
+def _joined(groups: list[Group]) -> Group:
+    if len(groups) == 1:
+        return groups[0]
+    return groups[0]._replace(rows=[row for group in groups for row in group.rows])
 
 
 def _packed(node: Skeleton) -> Iterator[Branch]:

@@ -174,7 +174,10 @@ def _capture(node: Tree, name: str | None, depth: int, walk: _Walk) -> Skeleton:
         )
     types = set(map(type, branch.children))
     if array_types >= types and not any(map(may_be_composite, types)):  # as in a state dict, which may hold 100,000
-        keys = list(map(str if {str, int}.issuperset(map(type, branch.keys)) else spelled, branch.keys))
+        keys = branch.keys
+        key_types = set(map(type, keys))
+        if key_types != {str}:
+            keys = list(map(str if key_types <= {str, int} else spelled, keys))
         names += keys if name is None else map(f"{name}.".__add__, keys)
         leaves += branch.children
         branch.children = list(map(Slot, range(len(leaves) - len(keys), len(leaves))))

@@ -12,7 +12,7 @@ from itertools import accumulate
 from operator import attrgetter, eq, itemgetter
 from typing import NamedTuple
 
-from asynctensor._devices.memory import copy_bytes
+from asynctensor._devices.memory import copy_bytes, copy_rows
 from asynctensor._devices.place import CPU, Place
 from asynctensor._devices.staging import staging
 from asynctensor._engine import ordering
@@ -20,14 +20,18 @@ from asynctensor._engine.allocate import allocate
 from asynctensor._engine.footprint import Footprint
 from asynctensor._engine.pipeline import SMALL_BYTES, Countdown, Pipeline
 from asynctensor._engine.region import Region, align, dense_order
-from asynctensor._engine.regions import Regions, Row, Runs, distinct
+from asynctensor._engine.regions import Regions, Row, Runs, distinct, is_uniform
 from asynctensor._engine.sources.base import Sources
 from asynctensor._engine.transport.convert import convert
 from asynctensor._engine.transport.mover import ALIGNMENT, Mover, is_direct, scratch_for, scratch_per_element
 from asynctensor._runtime import tracing
+from asynctensor._runtime.settings import MIB, PAGE
 from asynctensor._runtime.statistics import counters
 
 _MOST_PARTS = 2048  # in one chunk, which holds the GIL while it walks them
+# Copying an array of a page costs less than watching it for changes, and a job would hold the GIL for it all the same.
+_INLINE_BYTES_PER_ARRAY = PAGE
+_MOST_INLINE_BYTES = 16 * MIB
 
 
 class _Part(NamedTuple):
@@ -77,10 +81,12 @@ async def copy_overlapping(
 
 def may_copy_inline(srcs: Regions, dsts: Regions | None) -> bool:
     """Whether a copy is small, on the host, and in nobody's way. Without `dsts` it goes to new memory."""
-    if srcs.nbytes > SMALL_BYTES:
+    if srcs.nbytes > max(SMALL_BYTES, min(len(srcs) * _INLINE_BYTES_PER_ARRAY, _MOST_INLINE_BYTES)):
         return False
     for side in (srcs,) if dsts is None else (srcs, dsts):
-        if any(map(attrgetter("resolve"), side.irregular.values())) or not all(map(attrgetter("is_host"), side.places)):
+        if any(map(attrgetter("resolve"), side.irregular.values())):
+            return False
+        if not all(place.is_host for place in distinct(side.places)):
             return False
     if dsts is None:
         return not ordering.is_memory_claimed() or ordering.is_free(Footprint(srcs))
@@ -91,6 +97,11 @@ def may_copy_inline(srcs: Regions, dsts: Regions | None) -> bool:
 
 def copy_inline(dsts: Regions, srcs: Regions) -> None:
     """On the caller's thread."""
+    is_plain = not (dsts.irregular or srcs.irregular) and dsts.dtypes == srcs.dtypes
+    if srcs.nbytes and is_plain and is_uniform(dsts.places) and is_uniform(srcs.places):
+        copy_rows(zip(dsts.addresses, srcs.addresses, srcs.sizes, strict=True))
+        counters.moved(srcs.places[0], dsts.places[0], srcs.nbytes)
+        return
     for row, nbytes in enumerate(srcs.sizes):
         if not nbytes:
             continue

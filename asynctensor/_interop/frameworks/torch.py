@@ -79,6 +79,7 @@ class TorchArrays(Framework):
             storages = list(map(tensor.untyped_storage, arrays))
             shapes = list(map(tuple, map(attrgetter("shape"), arrays)))
             dtypes = list(map(_dtypes.__getitem__, map(attrgetter("dtype"), arrays)))
+            sizes = list(map(attrgetter("nbytes"), arrays))
         except (TypeError, RuntimeError, KeyError):  # `describe` tells why, or learns the dtype
             return None
         if all(map(attrgetter("is_cpu"), arrays)):
@@ -89,7 +90,6 @@ class TorchArrays(Framework):
             places = list(map(gpu_place, map(tensor.get_device, arrays)))
         else:
             return None
-        sizes = sizes_of(shapes, dtypes)
         offsets = list(map(tensor.storage_offset, arrays))
         ends = map(add, sizes, map(mul, offsets, map(attrgetter("itemsize"), dtypes))) if any(offsets) else sizes
         needed = [
@@ -101,7 +101,7 @@ class TorchArrays(Framework):
         if any(dtype.kind == "c" for dtype in distinct(dtypes)):
             barred.append(list(map(tensor.is_conj, arrays)))
         unusual = {row for column in needed if not all(column) for row in compress(count(), map(not_, column))}
-        unusual.update(*(compress(count(), column) for column in barred))
+        unusual.update(*(compress(count(), column) for column in barred if any(column)))
         return Regions(places, addresses, shapes, dtypes, sizes, storages), unusual
 
     def current_streams(self, place: Place) -> Sequence[Stream] | None:
@@ -191,15 +191,18 @@ class TorchArrays(Framework):
                     for row, shape in enumerate(shapes)
                 )
             # `empty_like` takes half the time of `empty`, so the first of each kind is the pattern for the rest.
-            kinds = list(zip(shapes, dtypes, strict=True))
+            first_of_kind: dict[tuple[Shape, DType], int] = {}
+            firsts = list(map(first_of_kind.setdefault, zip(shapes, dtypes, strict=True), count()))
             patterns = {}
+            for (shape, dtype), row in first_of_kind.items():
+                patterns[row] = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
             empty_like = torch.empty_like
-            for shape, dtype in dict.fromkeys(kinds):
-                patterns[shape, dtype] = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
-            unused = patterns.copy()
-            tensors = [unused.pop(kind) if kind in unused else empty_like(patterns[kind]) for kind in kinds]
+            tensors = [
+                patterns[row] if row == first else empty_like(patterns[first]) for row, first in enumerate(firsts)
+            ]
         addresses = list(map(_address_getter(torch, place), tensors))
-        sizes = sizes_of(shapes, dtypes)
+        size_of_first = {row: math.prod(shape) * dtype.itemsize for (shape, dtype), row in first_of_kind.items()}
+        sizes = list(map(size_of_first.__getitem__, firsts))
         if place is CPU and max(sizes, default=0) >= HUGE_PAGE:
             for address, size in zip(addresses, sizes, strict=True):
                 advise_huge_pages(address, size)
