@@ -95,6 +95,10 @@ class Source(Endpoint, ABC):
         return FormatError(f"{self.name} ends at byte {position}, but {wanted} bytes are needed; it was cut short")
 
 
+# For a store that keeps downloads, from the layer that knows the formats: whether a whole file matches its checksums.
+download_checks: list[Callable[[Source], bool]] = []
+
+
 class Sink(Endpoint, ABC):
     """Takes every byte from 0 to its size once, then `finish` and `publish`; or `abort` at any point."""
 

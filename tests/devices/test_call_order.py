@@ -256,7 +256,7 @@ def test_only_a_change_to_a_views_own_elements_counts(place, view, late_jobs):
 
 @pytest.mark.parametrize("changed", [0, 700, 1499])
 def test_a_change_to_one_array_of_many_is_seen_and_named(changed, late_jobs):
-    arrays = {f"w{index}": np.zeros(1 if index % 7 == 0 else 500, "float32") for index in range(1500)}
+    arrays = {f"w{index}": np.zeros(1 if index % 7 == 0 else 1500, "float32") for index in range(1500)}
     late_jobs.clear()
     copying = at.tensor_copy(arrays)
     arrays[f"w{changed}"] += 1

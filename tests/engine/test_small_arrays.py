@@ -79,3 +79,11 @@ def test_a_result_made_in_inference_mode_is_a_normal_tensor_at_any_size(size):
     torch = pytest.importorskip("torch")
     with torch.inference_mode():
         assert not at.tensor_copy(torch.ones(size)).result(60).is_inference()
+
+
+def test_many_tiny_host_arrays_are_copied_by_the_call():
+    arrays = [noise(index % 5 * KIB, index) for index in range(1000)]
+    transfer = at.tensor_copy(arrays)
+    assert transfer.done()
+    for copy, array in zip(transfer.result(), arrays, strict=True):
+        assert copy.tobytes() == array.tobytes() and not np.shares_memory(copy, array)

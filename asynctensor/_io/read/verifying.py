@@ -10,12 +10,16 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from asynctensor._engine.checksums import Checks, Digests
-from asynctensor._errors import ChecksumError
+from asynctensor._errors import ChecksumError, FormatError
+from asynctensor._formats import detect
 from asynctensor._formats.table import Crc
 from asynctensor._interop.matching import listed
 from asynctensor._io.sources.catalog import OpenFile
+from asynctensor._runtime.settings import MIB
+from asynctensor._stores.base import Source, download_checks
 
 Damaged = Callable[[int, int], object]  # is told where a block or an entry that does not match starts and ends
+_HASHED_AT_ONCE = 4 * MIB
 
 
 def checks_of(
@@ -82,3 +86,20 @@ def raiser(file: OpenFile, *, offers_verify: bool) -> Damaged:
         )
 
     return damaged
+
+
+def _is_intact(source: Source) -> bool:
+    """Whether a whole file matches any checksums that it has. It blocks."""
+    try:
+        file = OpenFile(source, detect.read_table(source, lambda suffix: None))
+        entries = [(crc.offset, crc.offset + crc.nbytes) for crc in file.table.crcs]
+        if checks := checks_of(file, entries, raiser(file, offers_verify=False)):
+            hasher = checks.hasher(checks.start)
+            for start in range(checks.start, checks.end, _HASHED_AT_ONCE):
+                hasher.update([memoryview(source.read(start, min(_HASHED_AT_ONCE, checks.end - start)))])
+    except FormatError as error:  # any other may be an index or a manifest, which have no table
+        return not isinstance(error, ChecksumError)
+    return True
+
+
+download_checks.append(_is_intact)

@@ -89,11 +89,13 @@ class Client:
     """A bucket, or one file on a web server. It connects at its first request."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self.url, self.options, self.is_web = url, options, _is_web(url)
+        self.url, self.is_web = url, _is_web(url)
+        self.options = options.copy()
+        self.cache_dir: str | None = self.options.pop("cache_dir", None)  # the only one that is not obstore's
         prefix = _VARIABLE_PREFIXES.get(url[:2], ())
         self._variables = {name: os.environ[name] for name in os.environ if name.startswith(prefix)}
-        self._endpoints = [str(value) for key, value in (self._variables | options).items() if _ENDPOINT.search(key)]
-        self.server = server_at((urlsplit(url).netloc if self.is_web else url, *self._endpoints))
+        self.endpoints = [str(value) for key, value in (self._variables | options).items() if _ENDPOINT.search(key)]
+        self.server = server_at((urlsplit(url).netloc if self.is_web else url, *self.endpoints))
         self.retries = options.get("retry_config")  # the caller's, which obstore then applies to reads too
 
     def store(self, *, writing: bool, in_parts: bool = False) -> Any:
@@ -102,7 +104,7 @@ class Client:
         given = _client_settings(self._variables) | self.options["client_options"]
         timeouts = {"timeout": _WRITE_TIMEOUT} if writing else _READ_TIMEOUTS
         defaults: dict[str, Any] = {} if "timeout" in given else dict(timeouts)
-        if any(each.lower().startswith("http://") for each in (self.url, *self._endpoints)):
+        if any(each.lower().startswith("http://") for each in (self.url, *self.endpoints)):
             defaults["allow_http"] = True  # the caller wrote it out
         if self.is_web:  # each file has a store, and so idle connections, of its own
             defaults["pool_max_idle_per_host"] = str(max(1, descriptors.limit() // 128))

@@ -11,13 +11,13 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from asynctensor._runtime.threads import unbounded
 from asynctensor._stores.base import FileState, Location, Sink, Source
+from asynctensor._stores.remote.cache import checked_cache_dir, open_through_cache
 from asynctensor._stores.remote.client import Client, RemoteObject, checked_options
 from asynctensor._stores.remote.errors import status_of
 from asynctensor._stores.remote.sink import RemoteSink
-from asynctensor._stores.remote.source import open_object
 
 _WEB_SCHEMES = ("https", "http")
-_WEB_OPTIONS = ("client_options", "retry_config")
+_WEB_OPTIONS = ("client_options", "retry_config", "cache_dir")
 _CONDITIONAL_TRIES = 4  # each spelling of the tag twice
 
 
@@ -28,6 +28,8 @@ def locate_url(url: str, storage_options: Mapping[str, Any] | None) -> Location:
     if importlib.util.find_spec("obstore") is None:
         raise ModuleNotFoundError(f"{scheme}:// URLs need obstore: pip install 'asynctensor[remote]'", name="obstore")
     options = checked_options(storage_options)
+    if options.get("cache_dir") is not None:
+        options["cache_dir"] = checked_cache_dir(options["cache_dir"])
     return _locate_on_web(url, options) if scheme in _WEB_SCHEMES else _locate_in_bucket(scheme, rest, options)
 
 
@@ -42,7 +44,7 @@ def _locate_in_bucket(scheme: str, rest: str, options: dict[str, Any]) -> "Bucke
 
 def _locate_on_web(url: str, options: dict[str, Any]) -> "WebPath":
     if unknown := [key for key in options if key not in _WEB_OPTIONS]:
-        raise ValueError(f"storage_options for a web server are {' and '.join(_WEB_OPTIONS)}, not {unknown[0]!r}")
+        raise ValueError(f"storage_options for a web server are {', '.join(_WEB_OPTIONS)}, not {unknown[0]!r}")
     parts = None
     with suppress(ValueError):
         candidate = urlsplit(url)
@@ -80,7 +82,7 @@ class BucketPath(Location):
     def open(self) -> Source:
         if self._is_folder:
             raise FileNotFoundError(errno.ENOENT, "No object has this prefix", self.name)
-        return open_object(self._object)
+        return open_through_cache(self._object)
 
     def create(self, size: int, *, durable: bool) -> Sink:
         if self._is_folder:
@@ -176,7 +178,7 @@ class WebPath(Location):
         return type(self)(self._url._replace(path=self._url.path.removesuffix("/").rpartition("/")[0]), self._options)
 
     def open(self) -> Source:
-        return open_object(RemoteObject(Client(self._url.geturl(), self._options), "", self.name))
+        return open_through_cache(RemoteObject(Client(self._url.geturl(), self._options), "", self.name))
 
     def list(self) -> list[str]:
         return []

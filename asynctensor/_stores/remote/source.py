@@ -22,14 +22,14 @@ from asynctensor._stores.remote.client import RemoteObject
 if TYPE_CHECKING:
     from obstore import GetResult
 
-_HEAD_BYTES = 64 * KIB  # the first request also brings most headers
+HEAD_BYTES = 64 * KIB  # the first request also brings most headers
 _SMALLEST_REDIRECTED = MIB  # a smaller file takes no more requests than finding its target would
 _GONE = (errno.ESTALE, errno.ENOENT, errno.ERANGE)  # replaced, removed or shrunk
 
 
-def open_object(remote: RemoteObject) -> Source:
-    def read_head() -> Source:
-        return _RangedSource(remote, remote.get(range=(0, _HEAD_BYTES)))
+def open_object(remote: RemoteObject) -> "RemoteSource":
+    def read_head() -> RemoteSource:
+        return _RangedSource(remote, remote.get(range=(0, HEAD_BYTES)))
 
     try:
         return remote.patiently(read_head, first=True)
@@ -44,14 +44,15 @@ def _version_of(reply: "GetResult") -> tuple[int, object]:
     return meta["size"], meta["e_tag"] or meta["last_modified"]
 
 
-class _RemoteSource(Source):
+class RemoteSource(Source):
     """A request fills a buffer of its own, so a cancellation can leave it behind."""
 
     route = "remote"
     pool = unbounded
     waits_on_peer = True
     smallest_gap = MIB
-    piece_bytes = 4 * MIB
+    piece_bytes: int = 4 * MIB
+    window: int
     _request_bytes = 16 * MIB
 
     def __init__(self, remote: RemoteObject, first_reply: "GetResult") -> None:
@@ -112,7 +113,7 @@ class _RemoteSource(Source):
         return OSError(errno.EPROTO, f"The server's reply ends at byte {position}, not at byte {end}", self.name)
 
 
-class _RangedSource(_RemoteSource):
+class _RangedSource(RemoteSource):
     window = 16
 
     def __init__(self, remote: RemoteObject, first_reply: "GetResult") -> None:
@@ -127,7 +128,7 @@ class _RangedSource(_RemoteSource):
             self._pins = [{"if_match": tag}]
         if version_id not in (None, "null"):  # asking by id takes a further permission, so it comes second
             self._pins.append({"version": version_id})
-        self._head = self._body(first_reply, 0, min(self.size, _HEAD_BYTES))
+        self._head = self._body(first_reply, 0, min(self.size, HEAD_BYTES))
         # Where a web server redirects to: None until that has been asked.
         self._target = None if remote.client.is_web and self.size > _SMALLEST_REDIRECTED else remote
         self._target_has_served = False
@@ -166,7 +167,7 @@ class _RangedSource(_RemoteSource):
         return data
 
 
-class _SpooledSource(_RemoteSource):
+class _SpooledSource(RemoteSource):
     """Downloads as far as has been asked for, into a file without a name, since formats read out of order."""
 
     window = 3
