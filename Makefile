@@ -8,6 +8,7 @@ VLLM ?= 0.32.0
 VLLM_ENV := .venv-vllm-$(VLLM)
 VLLM_BIN := $(VLLM_ENV)/bin
 WEED := .tools/seaweedfs/bin/weed
+AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 
 # Compiling all of PyTorch, JAX and the rest takes minutes, so Python compiles what is imported, and must keep it.
 INSTALL := -m pip install -q --no-compile
@@ -36,7 +37,7 @@ comma := ,
 
 .PHONY: run test test-main test-paddle test-gpu lint stress stress-ranks stress-fuzz stress-kills stress-soak bench bench-gpu
 .PHONY: test-cuda test-cuda-main test-cuda-standin test-cuda-modes test-cuda-programs
-.PHONY: test-accelerator test-lab test-without-cupy test-sycl test-vllm test-seaweedfs
+.PHONY: test-accelerator test-lab test-without-cupy test-sycl test-vllm test-seaweedfs test-azurite
 
 run: .venv/.base
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -94,7 +95,13 @@ test-vllm: $(VLLM_ENV)/.test
 # The S3 tests against SeaweedFS, which unlike moto checks signatures. It needs micromamba.
 # The tests start it on loopback with telemetry off, and stop it: see tests/stores/servers.py.
 test-seaweedfs: .venv/.test $(WEED)
-	ASYNCTENSOR_TEST_WEED=$(WEED) $(BIN)/python -m pytest -q tests/stores $(ARGS)
+	ASYNCTENSOR_TEST_WEED=$(WEED) $(BIN)/python -m pytest -q tests/stores tests/writers $(ARGS)
+
+# The same for az://, in Microsoft's emulator: see tests/stores/azurite.py. It needs npm.
+test-azurite: .venv/.test $(AZURITE)
+	$(BIN)/python $(INSTALL) -e ".[test-azurite]"
+	ASYNCTENSOR_TEST_AZURITE=$(AZURITE) $(BIN)/python -m pytest -q tests/writers \
+		$(addprefix tests/stores/test_,contract.py races.py remote_dcp.py torch_format_on_s3.py) $(ARGS)
 
 # With -j, the parts run side by side.
 stress: stress-fuzz stress-kills stress-soak stress-ranks
@@ -175,3 +182,6 @@ $(VLLM_ENV)/.test: pyproject.toml
 
 $(WEED):
 	micromamba create -y -q -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs
+
+$(AZURITE):
+	npm install --no-audit --no-fund --ignore-scripts --prefix .tools/azurite azurite@3

@@ -127,7 +127,7 @@ def test_a_source_that_was_released_is_not_read_again(s3, proxy, folder, options
     assert s3.keys_under(folder) == []
 
 
-@pytest.mark.skipif(WEED, reason="SeaweedFS tidies such keys")
+@pytest.mark.skipif(bool(WEED), reason="SeaweedFS tidies such keys")
 class TestOddKeys:
     @pytest.mark.parametrize("name", ["run", "run#1 ü"])
     def test_they_do_not_break_a_root(self, s3, folder, name):
