@@ -8,7 +8,6 @@ from asynctensor._background.dcp_folder import Attempt, DcpFolder
 from asynctensor._background.detached import Builder, Detached, Parts, snapshot_tree
 from asynctensor._background.files import (
     check_savable,
-    read_again_if_replaced,
     save_file,
     save_pickled,
     writing_in_shared_folder,
@@ -26,7 +25,7 @@ from asynctensor._background.steps.layouts import DISTRIBUTED, SINGLE, Commit, l
 from asynctensor._background.steps.retention import Retention
 from asynctensor._background.steps.search import Search
 from asynctensor._background.writer import BackgroundWriter, Turn, WriterBlock
-from asynctensor._stores.base import Location, Source
+from asynctensor._stores.base import Location, Source, read_again_if_replaced
 from asynctensor._stores.local.path import LocalPath
 from asynctensor._stores.resolve import STORES, is_remote, locate
 from asynctensor._stores.root_lock import RootLock

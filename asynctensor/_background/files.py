@@ -1,28 +1,24 @@
 """Single files, for a writer's own thread. They are written as background work is: on few lanes, in large chunks."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
 
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.write_file import publish, write_unpublished
 from asynctensor._formats.safetensors.writer import checked_metadata
 from asynctensor._io.save import Destination, SaveTarget
-from asynctensor._io.sources.newest import MOST_ATTEMPTS
 from asynctensor._io.write import torch_file
 from asynctensor._io.write.contents import check_fits
 from asynctensor._io.write.payload import CapturedPayload
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.tasks import call
-from asynctensor._stores.base import Location, Replaced
+from asynctensor._stores.base import Location
 from asynctensor._stores.descriptors import FileSlot
 from asynctensor._stores.local.marks import mark_writing
 from asynctensor._stores.local.path import LocalPath
 from asynctensor._stores.local.sink import STEM_LENGTH, temporary_stem
 from asynctensor._types import Array, Tree
-
-T = TypeVar("T")
 
 
 def check_savable(tree: Tree, format: str, metadata: Mapping[str, str] | None = None) -> None:
@@ -59,14 +55,6 @@ def save_pickled(pickled: bytes, storages: dict[str, Array], file: Location) -> 
 
     job = Job[None](f"the save to {file.name}", kind="save")
     payload.launch(job, work, background=True, outlives_main=True).result()
-
-
-def read_again_if_replaced(read: Callable[[], T]) -> T:
-    """Call `read`, and again if a writer replaces its file meanwhile, which ends the reads of an object in a bucket."""
-    for _ in range(MOST_ATTEMPTS - 1):
-        with suppress(Replaced):
-            return read()
-    return read()
 
 
 @contextmanager

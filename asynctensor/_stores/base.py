@@ -18,7 +18,7 @@ from asynctensor._runtime.threads import ThreadPool, filesystem
 
 T = TypeVar("T")
 
-_VANISHED_ATTEMPTS = 20  # arbitrary
+_READ_ATTEMPTS = 20  # arbitrary
 # `Job.patience` with an object store or another process's lock, neither of which waits for a step. Arbitrary.
 SERVER_PATIENCE = 10.0
 
@@ -35,10 +35,10 @@ class Vanished(Replaced):
     """An open file was replaced or removed by another machine, and a network filesystem does not keep it for us."""
 
 
-def despite_vanishing(read: Callable[..., T], *arguments: object) -> T:
-    """Repeat a call that opens a file and reads from it."""
-    for _ in range(_VANISHED_ATTEMPTS - 1):
-        with suppress(Vanished):
+def read_again_if_replaced(read: Callable[..., T], *arguments: object) -> T:
+    """Call `read`, and again if a writer replaces its file meanwhile, which ends its reads in a bucket or on NFS."""
+    for _ in range(_READ_ATTEMPTS - 1):
+        with suppress(Replaced):
             return read(*arguments)
     return read(*arguments)
 

@@ -30,7 +30,7 @@ from asynctensor._runtime.job import Job
 from asynctensor._runtime.tasks import all_of, call, first_of, spawn, submit
 from asynctensor._runtime.threads import unbounded
 from asynctensor._stores import file_object
-from asynctensor._stores.base import Halted, Location, Source, despite_vanishing
+from asynctensor._stores.base import Halted, Location, Source, read_again_if_replaced
 from asynctensor._stores.descriptors import leave_slot
 from asynctensor._stores.resolve import locate, suggest_hub
 from asynctensor._trees.describe import skeleton_of
@@ -113,7 +113,7 @@ async def open_location(location: Location, job: Job[Any]) -> Catalog:
         from asynctensor._io.sources import dcp_folder  # with the readers of pickles, which most programs never need
 
         return await dcp_folder.open_checkpoint(location, open_files, job)
-    found = await call(location.pool, despite_vanishing, _look_at, location)
+    found = await call(location.pool, read_again_if_replaced, _look_at, location)
     if isinstance(found, list):
         return await _open_folder(location, found, job)
     if isinstance(found, bytes):

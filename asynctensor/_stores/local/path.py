@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Self
 
 from asynctensor._stores import syscalls
-from asynctensor._stores.base import FileState, Location, Sink, Source, despite_vanishing
+from asynctensor._stores.base import FileState, Location, Sink, Source, read_again_if_replaced
 from asynctensor._stores.file_object import FileSink, SequentialFileSource
 from asynctensor._stores.local.pipe import Pipe
 from asynctensor._stores.local.sink import LocalSink
@@ -54,7 +54,7 @@ class LocalPath(Location):
         return SequentialFileSource(Pipe(self.path, self.name, os.O_RDONLY), self.name, owned=True)
 
     def read_bytes(self, limit: int) -> bytes:
-        return despite_vanishing(super().read_bytes, limit)
+        return read_again_if_replaced(super().read_bytes, limit)
 
     def create(self, size: int, *, durable: bool) -> Sink:
         if self.is_replaceable():
