@@ -25,11 +25,12 @@ from asynctensor._engine.regions import Regions, distinct, pick
 from asynctensor._engine.sources.base import Sources
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._errors import PlaceError
-from asynctensor._interop.capture import Captured, capture, capture_movable, describe
+from asynctensor._interop.capture import Captured, capture_movable, describe
 from asynctensor._interop.destinations import Destinations
+from asynctensor._interop.dtensors import CapturedShards, Sharding, is_dtensor, shard_problem
 from asynctensor._interop.frameworks.base import Framework
 from asynctensor._interop.frameworks.jax_placed import split_place
-from asynctensor._interop.frameworks.registry import JAX, NUMPY, TORCH, framework_of
+from asynctensor._interop.frameworks.registry import ARRAY_TYPES, JAX, NUMPY, TORCH, framework_of, is_array
 from asynctensor._interop.matching import Match, Rules, Side
 from asynctensor._interop.results import Results, captured_after_cast, cast_dtype, finish_all
 from asynctensor._runtime.job import Job
@@ -39,7 +40,7 @@ from asynctensor._runtime.tasks import call, submit
 from asynctensor._runtime.threads import unbounded
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._trees.parts import composite_of_slots
-from asynctensor._trees.walk import PLAIN_TYPES, Branch, Opens, unflatten
+from asynctensor._trees.walk import PLAIN_TYPES, Branch, Opens, flatten, unflatten
 from asynctensor._types import DTypeLike, PlaceLike, Stream, Tree
 
 T = TypeVar("T")
@@ -64,7 +65,8 @@ def tensor_copy(
     ``released`` is done. Leave ``out`` alone until the transfer is done.
 
     Args:
-        src: An array, or a tree of mappings, lists and tuples that holds arrays and plain values.
+        src: An array, or a tree of mappings, lists and tuples that holds arrays and plain values. Of a
+            ``DTensor``, this rank's shard is copied, and the result is a ``DTensor`` too.
         place: Where new arrays go, such as ``"cpu"``, ``"pinned"`` or ``"cuda:0"``. With neither this nor ``out``, each
             array is copied on its own place.
         out: An array, or a tree with the same names as ``src``, to fill in place.
@@ -202,6 +204,8 @@ def _copy_one_small_array(src: Tree, out: Tree) -> Transfer[Any] | None:
     kind = framework_of(src)
     if kind is None or kind not in (NUMPY, TORCH) or (out is not None and type(out) is not type(src)):
         return None
+    if kind is TORCH and is_dtensor(src):
+        return None
     source = describe(kind, src, "")
     if source.place is not CPU or source.strides is not None or source.flags:
         return None
@@ -250,7 +254,7 @@ def copy_at_once(src: Tree, out: Tree, *, is_private: bool = False) -> Transfer[
 
 
 def _capture_all(src: Tree, streams: CallerStreams) -> Captured:
-    return capture(src, streams, keep_types=True, opens=Opens.STATES)
+    return CapturedShards(flatten(src, is_array, keep_types=True, array_types=ARRAY_TYPES, opens=Opens.STATES), streams)
 
 
 class _Copy:
@@ -284,6 +288,7 @@ class _Copy:
         self._source = source = capture_source(src, self._streams)
         if not source.leaves and not isinstance(source.skeleton, (Branch, *PLAIN_TYPES)):
             raise TypeError(f"tensor_copy takes an array or a tree of arrays, not a {type(src).__name__}")
+        self._dtensors = source.dtensors if isinstance(source, CapturedShards) else {}
         self._results = Results(target if out is None else None, framework, self._streams, placed)
 
         # These have an item for each source.
@@ -297,7 +302,7 @@ class _Copy:
         if out is None:
             self._plan_new(target, framework, keeps_ties)
         else:
-            self._out = Destinations(out, self._streams, keep_types=True)
+            self._out = Destinations(out, self._streams, keep_types=True, shards=True)
             self._plan_out(self._out, target, cast)
         self._involved = distinct([*source.places, *distinct(self._places)])
         if ctx is not None:
@@ -322,10 +327,14 @@ class _Copy:
 
     def _plan_out(self, out: Destinations, target: Place | None, cast: bool) -> None:
         source = self._source
-        targets = out.side(source.names)
+        targets = out.side(source.names)._replace(shapes=out.regions.shapes)  # shards are copied to shards
         ties = source.ties() if targets.ties else {}
         sources = Side(source.names, source.regions.shapes, self._dtypes, ties, composite_of_slots(source.skeleton))
         self._match = Match(sources, targets, Rules(cast=cast, offered=("cast",), resize_obstacle=out.resize_obstacle))
+        if self._dtensors or out.dtensors:
+            for row, other in self._match.pairs():
+                if problem := shard_problem(source.names[row], self._dtensors.get(row), out.dtensors.get(other)):
+                    self._match.problems.append(problem)
         self._match.raise_unless_fits(_SOURCE)
         self._rows = self._match.targets_of(range(len(source.names)))
         self._repeated = self._match.repeated()
@@ -447,10 +456,12 @@ class _Copy:
     def _result(self, dsts: Regions) -> Any:
         source = self._source
         if self._out is not None:
-            return unflatten(source.skeleton, pick(self._out.leaves, self._rows))
+            return unflatten(source.skeleton, pick(self._out.given_leaves, self._rows))
         arrays = finish_all(self._written(self._frameworks), dsts, self._written(source.lods))
         for row, first in sorted(self._repeated.items()):
             arrays.insert(row, arrays[first])
+        for row, dtensor in self._dtensors.items():
+            arrays[row] = Sharding.of(dtensor).around(arrays[row], dtensor.shape, dtensor.stride())
         return unflatten(source.skeleton, arrays)
 
     async def _run(self, sources: Sources, pipeline: Pipeline) -> Any:

@@ -43,11 +43,14 @@ class Targets:
         self._required: set[str] = set()  # those of them that the step must fill
         self._offered: dict[str, Array] = {}  # the others that are tensors
         self._addresses: set[int] = set()  # of the tensors that are filled in place
+        self._updated: set[int] = set()  # the ids of containers of `out`
         self._has_text_keys = False
         self.patterns = Patterns()
         self.set_aside: dict[str, Array] = {}
 
         self._fresh = replace_leaves(options.out, self._note_leaf, self._note_holder)
+        self.patterns.holders.update(self._states)
+        self.patterns.roots.update(map(spelled, items_of(options.out) or ()))
         self._streams = _current_streams() if self._states else []
         self.options = dataclasses.replace(options, patterns=self.patterns)
         if self._states or self.set_aside:
@@ -64,9 +67,7 @@ class Targets:
         state = state_of(holder)
         self._states[name] = (holder, state)
         if _is_module(holder):
-            keys = dict(holder.named_parameters(remove_duplicate=False))
-            if self._is_flat:
-                keys.update(holder.named_buffers(remove_duplicate=False))
+            keys = state if self._is_flat else dict(holder.named_parameters(remove_duplicate=False))
             self._required.update(child_name(name, key) for key in keys)
         elif self._is_flat:
             raise ValueError(
@@ -130,8 +131,10 @@ class Targets:
         with _on_streams(self._streams):
             if not self._is_flat:
                 return self._loaded(self._given.out, state, None, self._updates_out)
-            for holder, fresh in self._states.values():  # they are modules, and have been filled in place
-                load_into(holder, fresh)
+            for name, (module, fresh) in self._states.items():
+                for key in fresh:
+                    fresh[key] = state.get(child_name(name, key), fresh[key])
+                load_into(module, fresh)
             return state
 
     def _loaded(self, fresh: Tree, stored: Tree, name: str | None, in_place: bool) -> Tree:
@@ -176,18 +179,20 @@ class Targets:
                 items[key] = child
             else:
                 self._check_none_left(child, below)
+        in_place = in_place and id(fresh) not in self._updated  # one empty dict may stand for several
+        self._updated.add(id(fresh))
         return _in_container(fresh, stored, items, in_place)
 
     def _is_kept(self, fresh: Tree, name: str) -> bool:
         """Whether what the step lacks stays in the result."""
-        if self._given.missing == "keep" or (is_array(fresh) and name not in self._inside):
-            return True
+        if self._given.missing == "keep" or (name in self.patterns.by_name and name not in self._inside):
+            return True  # the latter was filled through a tie
         state = self._states[name][1] if name in self._states else fresh
         return self._has_text_keys and isinstance(state, Mapping) and not state
 
     def _check_none_left(self, fresh: Tree, name: str | None) -> None:
         """Raise if there is an object in `fresh`, since the step has no state for it."""
-        if self._given.missing == "keep" or (name in self._inside and not is_stateful(fresh)):
+        if self._given.missing == "keep":
             return
         if is_stateful(fresh):
             raise MismatchError(

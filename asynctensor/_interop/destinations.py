@@ -4,26 +4,23 @@ from collections.abc import Iterable, Sequence
 
 from asynctensor._engine.region import Region, Shape
 from asynctensor._engine.streams import CallerStreams
-from asynctensor._interop.capture import Captured, label
-from asynctensor._interop.dtensors import with_local_shards
+from asynctensor._interop.capture import label
+from asynctensor._interop.dtensors import CapturedShards
 from asynctensor._interop.frameworks.registry import ARRAY_TYPES, TENSOR, is_array
 from asynctensor._interop.matching import Side
 from asynctensor._tensor.tensor import Tensor
 from asynctensor._trees.parts import composite_of_slots
 from asynctensor._trees.walk import PLAIN_TYPES, Branch, Opens, flatten, is_flat, nodes
-from asynctensor._types import Array, Tree
+from asynctensor._types import Tree
 from asynctensor.layout._lod import Lod
 
 
-class Destinations(Captured):
+class Destinations(CapturedShards):
     def __init__(self, out: Tree, streams: CallerStreams, *, keep_types: bool = False, shards: bool = False) -> None:
         """With `shards`, a DTensor's row is its local shard, and the caller must give it the right part."""
         opens = Opens.STATES if keep_types else Opens.VALUES
         flat = flatten(out, is_array, keep_types=keep_types, array_types=ARRAY_TYPES, opens=opens)
-        self.dtensors: dict[int, Array] = {}
-        if shards:
-            flat, self.dtensors = with_local_shards(flat)
-        super().__init__(flat, streams)
+        super().__init__(flat, streams, takes_shards=shards)
         self.composites = composite_of_slots(self.skeleton)
         if not self.leaves and (type(self.skeleton) is not Branch or self.skeleton.kind == "tagged"):
             raise TypeError(f"out must be an array or a tree of arrays, not a {type(out).__name__}")

@@ -5,6 +5,8 @@ import sys
 from typing import Any, NamedTuple
 
 from asynctensor._engine.region import Shape
+from asynctensor._engine.streams import CallerStreams
+from asynctensor._interop.capture import Captured, label
 from asynctensor._trees.walk import Flat
 from asynctensor._types import Array
 from asynctensor.layout._layout import default_strides
@@ -27,13 +29,30 @@ def local_of(tensor: Array) -> Array:
     return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
 
 
-def with_local_shards(flat: Flat) -> tuple[Flat, dict[int, Array]]:
-    """The same tree with each DTensor's shard in its place, and those DTensors by row."""
-    cls = _dtensor_class()
-    if not cls or not any(issubclass(kind, cls) for kind in set(map(type, flat.leaves))):
-        return flat, {}
-    dtensors = {row: leaf for row, leaf in enumerate(flat.leaves) if isinstance(leaf, cls)}
-    return flat._replace(leaves=list(map(local_of, flat.leaves))), dtensors
+class CapturedShards(Captured):
+    """A DTensor's row is its local shard, unless `takes_shards` is false. It is then refused, as by `Captured`."""
+
+    def __init__(self, flat: Flat, streams: CallerStreams, *, takes_shards: bool = True) -> None:
+        self.given_leaves = flat.leaves
+        self.dtensors: dict[int, Array] = {}  # by row
+        cls = _dtensor_class()
+        if takes_shards and cls and any(issubclass(kind, cls) for kind in set(map(type, flat.leaves))):
+            self.dtensors = {row: leaf for row, leaf in enumerate(flat.leaves) if isinstance(leaf, cls)}
+            flat = flat._replace(leaves=list(map(local_of, flat.leaves)))
+        super().__init__(flat, streams)
+
+
+def shard_problem(name: str, source: Array | None, target: Array | None) -> str | None:
+    """Why a copy from one shard to the other would be wrong. None stands for an array that is no DTensor."""
+    if source is None and target is None:
+        return None
+    if source is None or target is None:
+        return f"{label(name)} is a DTensor on one side only; pass its .to_local()"
+    ours, theirs = Sharding.of(source), Sharding.of(target)
+    has_same_ranks = ours.mesh.mesh.tolist() == theirs.mesh.mesh.tolist()
+    if has_same_ranks and ours.placements == theirs.placements and source.shape == target.shape:
+        return None
+    return f"{label(name)} is {tuple(source.shape)} over {ours}, but {tuple(target.shape)} over {theirs} in out"
 
 
 class Window(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, final
 
 from asynctensor._background import BackgroundWriter, WriterBlock, not_reentrant
 from asynctensor._interop.results import cast_dtype
+from asynctensor._publish.gathering import Gatherer, has_dtensors
 from asynctensor._publish.publishing import Publication, VersionWriter
 from asynctensor._publish.root import Root
 from asynctensor._runtime.arguments import whole_number
@@ -53,8 +54,8 @@ class Publisher(WriterBlock):
             self._root, whole_number("full_every", full_every, least=1), whole_number("keep", keep, least=1)
         )
         self._writer = BackgroundWriter(self._root.name, kind="publication", on_close=self._versions.close)
+        self._gatherer = Gatherer(self._root.name, self._dtype)
 
-    @not_reentrant()
     def publish(self, tree: Tree) -> Transfer[Transfer[int]]:
         """Start to publish a tree as the next version.
 
@@ -63,7 +64,8 @@ class Publisher(WriterBlock):
         one raises it and publishes nothing.
 
         Args:
-            tree: An array, or a tree of mappings, lists and tuples that holds arrays and plain values.
+            tree: An array, or a tree of mappings, lists and tuples that holds arrays and plain values. If it has
+                ``DTensor``s, every rank must make this call, which then blocks until the first has gathered them.
 
         Returns:
             A transfer that is done when ``tree`` may change again. Its result is another transfer, which gives the
@@ -78,9 +80,18 @@ class Publisher(WriterBlock):
             >>> pending = await publisher.publish(model.state_dict())  # training may go on
             >>> version = await pending
         """
+        if has_dtensors(tree):
+            return self._gatherer.publish(tree, self._publish_here)
+        return self._publish_here(tree)
+
+    @not_reentrant()
+    def _publish_here(self, tree: Tree) -> Transfer[Transfer[int]]:
         publication = Publication(self._versions, tree, self._dtype)
         label = f"the publication to {self._root.name}"
         return self._writer.start(label, publication.snapshot, publication.run, self._root.location)
+
+    def _close(self) -> Transfer[None]:
+        return self._gatherer.close(self._writer)
 
     def __repr__(self) -> str:
         return f"<Publisher {self._root.name}>"

@@ -66,16 +66,18 @@ def replace_leaves(
 
     A container in which nothing changes is given as it is, and any other as the kind that a file would hold.
     """
-    return _Replacing(for_leaf, for_holder, _PLAIN | skipped_types).walk(tree, None, 0)
+    return _Replacing(for_leaf, for_holder, _PLAIN.union(skipped_types)).walk(tree, None, 0)
 
 
 class _Replacing(NamedTuple):
     for_leaf: Callable[[str | None, Any], Any]
     for_holder: Callable[[str | None, Any], Tree] | None
-    skipped: Set[type]
+    skipped: frozenset[type]
 
     def walk(self, node: Tree, name: str | None, depth: int) -> Tree:
         if type(node) in self.skipped:
+            return node
+        if type(node) is dict and self.skipped.issuperset(map(type, node.values())):  # an optimizer has thousands
             return node
         if depth > MAX_DEPTH:
             where = repr(str(name)[:60])
@@ -85,7 +87,7 @@ class _Replacing(NamedTuple):
         items = items_of(node)
         if items is None:
             return self.for_leaf(name, node)
-        if self.skipped >= set(map(type, items.values())):
+        if self.skipped.issuperset(map(type, items.values())):
             return node
         new = {key: self.walk(child, child_name(name, key), depth + 1) for key, child in items.items()}
         if all(new[key] is child for key, child in items.items()):

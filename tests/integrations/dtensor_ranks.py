@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch._dynamo  # which each rank's optimizer would import
 import torch.distributed as dist
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -70,7 +72,62 @@ def a_run_grows_from_one_process_and_back(folder):
     torch.testing.assert_close(back["model"].state_dict(), alone["model"].state_dict())
 
 
+def what_out_lacks_is_sharded_like_the_rest(mesh, folder):
+    def by_rows(factor):
+        spec = ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+        return sharded_tensor.full(spec, (4, 2), float(factor * (1 + dist.get_rank())))
+
+    with Checkpointer(f"{folder}/lacking") as checkpointer:
+        checkpointer.save(1, {"model": sharded(mesh), "average": sharded(mesh), "older": by_rows(1)}).result()
+        out = {"model": sharded(mesh, 0), "average": {}, "older": by_rows(0)}
+        checkpointer.restore(out=out).result()
+    assert_whole(out["average"], WHOLE)
+    assert {name: out["average"][name].placements[0] for name in PLACEMENTS} == PLACEMENTS
+    assert out["older"].local_tensor().tolist() == [[1 + dist.get_rank()] * 2] * 2
+
+
+def a_copy_moves_the_shards(mesh):
+    assert_whole(at.tensor_copy(sharded(mesh), "cpu").result(), WHOLE)
+    half = at.tensor_copy(sharded(mesh)["rows"], dtype="float16").result()
+    assert (half.dtype, half.placements, half.full_tensor().tolist()) == (
+        torch.half,
+        (Shard(0),),
+        WHOLE["rows"].tolist(),
+    )
+    out = sharded(mesh, 0)
+    assert at.tensor_copy(sharded(mesh), out=out).result()["rows"] is out["rows"]
+    assert_whole(out, WHOLE)
+    rows = DTensor.from_local(torch.ones(2, 2), mesh, [Shard(0)])
+    for other in (DTensor.from_local(torch.ones(2, 2), mesh, [Shard(1)]), torch.ones(2, 2)):
+        with pytest.raises(at.MismatchError, match=r"over \[2\] S\(1\)|one side only"):
+            at.tensor_copy(rows, out=other)
+
+
+def every_rank_publishes(mesh, folder):
+    def weights(factor):
+        tree = sharded(mesh, factor)
+        return tree | {"tied": tree["one"].detach()}
+
+    with at.Publisher(f"{folder}/weights", dtype="bfloat16") as publisher:
+        for number in (1, 2):
+            pending = publisher.publish(tree := weights(number)).result()
+            for tensor in tree.values():
+                tensor.zero_()
+        assert pending.result() == 2
+        with at.Publisher(f"{folder}/weights") as second, pytest.raises(BlockingIOError):
+            second.publish(tree).result().result()
+        with pytest.raises(ValueError, match="lacks '1'"):
+            publisher.publish({dist.get_rank(): tree["rows"]}).result().result()
+    with at.Subscriber(f"{folder}/weights") as subscriber:
+        found = subscriber.fetch().result().apply(framework="torch").result()
+    assert found.pop("tied") is found["one"]
+    assert_whole(found, {name: each * 2 if name == "plain" else each.bfloat16() * 2 for name, each in WHOLE.items()})
+
+
 def run(folder):
     mesh = init_device_mesh("cpu", (2,))
     a_load_reads_only_the_shards(mesh, folder)
     a_run_grows_from_one_process_and_back(folder)
+    what_out_lacks_is_sharded_like_the_rest(mesh, folder)
+    a_copy_moves_the_shards(mesh)
+    every_rank_publishes(mesh, folder)

@@ -54,6 +54,9 @@ def test_the_dicts_of_out_get_the_steps_values(tmp_path):
         out = {"groups": [group], "seen": {7: 0}, "w": torch.zeros(2, dtype=torch.half)}
         checkpointer.restore(out=out)
     assert (group, out["seen"], out["w"].tolist()) == ({"lr": 0.5}, {1: 2}, [1, 1])
+    with checkpointer:
+        checkpointer.save(2, {"a": {1: 1}, "b": {2: 2}}).result()
+        assert checkpointer.restore(out={"a": (empty := {}), "b": empty}).result()[1] == {"a": {1: 1}, "b": {2: 2}}
 
 
 def test_a_step_that_dcp_flattened_restores_into_fresh_objects(tmp_path):

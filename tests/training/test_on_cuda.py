@@ -219,6 +219,36 @@ def test_dcp_stages_each_step_and_loads_it_into_a_busy_model(tmp_path, stream):
         assert_same_bits(training.state(), saved)
 
 
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_objects_get_their_states_back_on_the_device(tmp_path, stream, is_distributed):
+    from asynctensor.integrations import dcp
+
+    class Average:
+        weights = None
+
+        def state_dict(self):
+            return {"weights": self.weights}
+
+        def load_state_dict(self, state):
+            self.weights, self.stream = state["weights"], torch.cuda.current_stream()
+
+    def fresh():
+        model = torch.nn.Linear(4, 4).to(GPU)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "average": Average()}
+
+    saved, restored = fresh(), fresh()
+    saved["model"](torch.ones(4, device=GPU)).sum().backward()
+    saved["optimizer"].step()
+    saved["average"].weights = saved["model"].weight.detach() * 2
+    with (dcp.Checkpointer if is_distributed else at.Checkpointer)(tmp_path) as checkpoints:
+        checkpoints.save(1, saved, changed_by=saved["optimizer"]).result(60)
+        checkpoints.restore(out=restored).result(60)
+    assert restored["average"].stream == torch.cuda.current_stream()
+    assert restored["average"].weights.device == saved["average"].weights.device
+    for name, holder in saved.items():
+        assert_same_bits(restored[name].state_dict(), holder.state_dict())
+
+
 def test_lightning_resumes_as_the_whole_run(tmp_path):
     lightning = pytest.importorskip("lightning")
     from lightning.pytorch.callbacks import ModelCheckpoint

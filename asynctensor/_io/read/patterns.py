@@ -5,24 +5,27 @@ The first of these decides:
 1. The tensor of the same name in `out`, although it has another size.
 2. For an optimizer's state, the parameter that it belongs to, if that has the same shape.
 3. For a tensor that was saved as a DTensor, a tensor of `out` that was sharded alike then. Failing that, it is
-   replicated over a mesh of `out`.
+   replicated over a mesh of `out`. It follows that tensor to its device only if `out` has its top-level key.
+4. An object's tensor that was saved from a device goes to the device of `out`, if there is just one.
 
 Without any, it is whole, and goes where the options say.
 """
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from asynctensor._devices.place import CPU, Place
 from asynctensor._devices.registry import usable_place
 from asynctensor._engine.region import Shape
+from asynctensor._formats.unreadable import lineage
 from asynctensor._interop.dtensors import Sharding, Window, is_dtensor, local_of
 from asynctensor._types import Array
 
 
 class Pattern(NamedTuple):
     shape: Shape
-    place: Place
+    place: Place | None  # None leaves it to the options
     sharding: Sharding | None
 
     @classmethod
@@ -38,12 +41,14 @@ class Patterns:
     def __init__(self) -> None:
         self.by_name: dict[str, Pattern] = {}
         self.parameters: dict[str, Pattern] = {}  # by the name of their entries in an optimizer's state
+        self.holders: set[str | None] = set()  # the names of the objects
+        self.roots: set[str] = set()  # the top-level keys
         self._stored: Mapping[str, str] = {}
         self._by_stored: dict[tuple[str, Any], Pattern] = {}  # by a stored sharding, with a shape or its length
         self._replicated: Pattern | None = None
 
     def places(self) -> set[Place]:
-        return {each.place for each in (*self.by_name.values(), *self.parameters.values())}
+        return {each.place for each in (*self.by_name.values(), *self.parameters.values()) if each.place}
 
     def note_stored_shardings(self, shardings: Mapping[str, str]) -> None:
         """They are by name, and only compared with each other."""
@@ -69,7 +74,20 @@ class Patterns:
         stored = self._stored.get(name)
         if stored is None:
             return None
-        return self._by_stored.get((stored, shape)) or self._by_stored.get((stored, len(shape))) or self._replicated
+        pattern = self._by_stored.get((stored, shape)) or self._by_stored.get((stored, len(shape))) or self._replicated
+        if pattern is not None and not (None in self.holders or self.roots.intersection(lineage(name))):
+            return pattern._replace(place=None)
+        return pattern
+
+    def for_device_tensor(self, name: str, shape: Shape) -> Pattern | None:
+        """The fourth rule, for a tensor of PyTorch that `find` has nothing for."""
+        if len(self._devices) == 1 and not self.holders.isdisjoint([None, *lineage(name)]):
+            return Pattern(shape, self._devices[0], None)
+        return None
+
+    @cached_property
+    def _devices(self) -> list[Place]:
+        return [place for place in self.places() if not place.is_host]
 
     def window(self, name: str, shape: Shape) -> Window | None:
         """The part of a stored tensor that this rank reads. None stands for all of it."""

@@ -45,6 +45,8 @@ from asynctensor._trees.walk import ABSENT, slots_in, substituted
 from asynctensor._types import Skeleton
 from asynctensor.layout._dtypes import FLOAT4_X2, DType
 
+_TORCH_ON_DEVICE = TORCH.name + DEVICE_SUFFIX
+
 
 class Planner:
     """Made on the caller's thread, where it checks the options, and adds the streams of their arrays to `streams`."""
@@ -145,7 +147,7 @@ class Planner:
         if patterns:
             for at, row in enumerate(rows):
                 if row in patterns:
-                    places[at] = patterns[row].place
+                    places[at] = patterns[row].place or places[at]
                     sources[at] = TORCH
         dtypes = self.dtypes_after_cast(chosen.catalog, rows)
         frameworks = self.results.choose_all(places, dtypes, sources, pick(chosen.names, positions))
@@ -178,10 +180,7 @@ class Planner:
         cut_to_shards(delivery, out, match, patterns)
 
         paired = match.paired_sources()
-        leaves = out.leaves
-        if out.dtensors:
-            leaves = [out.dtensors.get(row, leaf) for row, leaf in enumerate(leaves)]
-        leaves = pick(leaves, match.targets_of(paired))
+        leaves = pick(out.given_leaves, match.targets_of(paired))
         delivery.arrays.update(zip(pick(chosen.rows, paired), leaves, strict=True))
         written = match.written_sources()
         delivery.filled = pick(chosen.rows, written)
@@ -202,11 +201,19 @@ class Planner:
 
     def _patterns_of_rest(self, chosen: Chosen, match: Match) -> dict[int, Pattern]:
         """By row, for the tensors that have no target."""
-        found = {}
-        if self._options.patterns is not None:
-            for name, row, target in zip(chosen.names, chosen.rows, match.target_of, strict=True):
-                if target is None and (pattern := self._options.patterns.find(name, chosen.catalog.table.shapes[row])):
-                    found[row] = pattern
+        found: dict[int, Pattern] = {}
+        patterns = self._options.patterns
+        if patterns is None:
+            return found
+        table = chosen.catalog.table
+        for name, row, target in zip(chosen.names, chosen.rows, match.target_of, strict=True):
+            if target is not None:
+                continue
+            pattern = patterns.find(name, table.shapes[row])
+            if pattern is None and self.place.is_host and table.origins and table.origins[row] == _TORCH_ON_DEVICE:
+                pattern = patterns.for_device_tensor(name, table.shapes[row])
+            if pattern is not None:
+                found[row] = pattern
         return found
 
     def _plan_like(self, delivery: Delivery, template: Template) -> None:
