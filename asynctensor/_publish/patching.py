@@ -123,8 +123,7 @@ def _edit_in_place(values: Bits, edits: list[Edit]) -> None:
     """`values` is a whole segment."""
     for edit in edits:
         if edit.change.elements:
-            positions, steps = delta.decode(edit.data, edit.change.elements, values.dtype, len(values), edit.file)
-            values[positions] += steps
+            delta.add_to(values, edit.data, edit.change.elements, edit.file)
         else:
             values[:] = edit.data.view(values.dtype)
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._formats.published import delta
 from asynctensor._publish.publishing import VersionWriter
 from tests.publish.helpers import assert_weights, catch_up, fetch, publish, weights_at
 from tests.support import MIB, eventually, held_stream, noise
@@ -123,8 +124,9 @@ def test_keys_fetch_only_their_part(tmp_path, place):
 
 @pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16])
 @pytest.mark.parametrize("as_earlier_releases", [False, True])
-def test_joining_late_is_bounded(tmp_path, small_segments, monkeypatch, dtype, as_earlier_releases):
-    monkeypatch.setattr("asynctensor._formats.published.delta.SEGMENT_BYTES", 8192)
+def test_joining_late_is_bounded(tmp_path, monkeypatch, dtype, as_earlier_releases):
+    monkeypatch.setattr(delta, "SEGMENT_BYTES", 16384)
+    monkeypatch.setattr(delta, "_DECODED_AT_ONCE", 1000)
     if as_earlier_releases:
         monkeypatch.setattr(VersionWriter, "is_delta_enough", lambda *_: True)
     at.configure(lanes=1)

@@ -26,6 +26,7 @@ INDEX_DTYPE = DTYPES["uint64"]
 TREE_KEY = "published.tree"  # in its metadata, if the tree's plain values have changed
 
 _GAP = np.dtype(np.uint32)
+_DECODED_AT_ONCE = 1 << 16  # elements
 _MOST_WORTHWHILE = 3 / 4  # of a segment's size; arbitrary, as decoding is far slower than copying
 
 
@@ -84,25 +85,51 @@ _codecs = _Codecs()
 def encode(old: Bits, new: Bits) -> tuple[int, int, bytes | None] | None:
     """None if they are equal. Otherwise a change's `elements`, `check` and data, which is None if it would not pay."""
     positions = (old != new).nonzero()[0]
-    if not len(positions):
+    elements = len(positions)
+    if not elements:
         return None
+    # Where most elements change, each of these arrays is as large as the segment or larger, so few live at once.
     before = old.take(positions)
-    moved = (new.take(positions) - before).view(f"i{old.itemsize}")
-    folded = (moved << 1) ^ (moved >> (8 * old.itemsize - 1))  # small steps in either direction become small numbers
+    check = hash_of(before)
+    moved = new.take(positions)
+    moved -= before
+    del before
     gaps = positions.astype(_GAP)
+    del positions
     gaps[1:] -= gaps[:-1] + _GAP.type(1)
+    folded = moved.view(f"i{old.itemsize}")
+    signs = folded >> (8 * old.itemsize - 1)
+    folded <<= 1
+    folded ^= signs  # small steps in either direction become small numbers
+    del signs
     frame = _codecs.compressor.compressobj(gaps.nbytes + folded.nbytes)
     parts = []
     for words in (gaps, folded):
-        for plane in np.ascontiguousarray(words.view(np.uint8).reshape(len(words), -1).T):
+        for plane in words.view(np.uint8).reshape(elements, -1).T:
             # A block for each plane, and so a code of its own, since their statistics differ.
-            parts += [frame.compress(plane), frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
+            parts += [frame.compress(np.ascontiguousarray(plane)), frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
     data = b"".join([*parts, frame.flush()])
-    return (len(positions), hash_of(before), data) if len(data) < _MOST_WORTHWHILE * new.nbytes else (0, 0, None)
+    return (elements, check, data) if len(data) < _MOST_WORTHWHILE * new.nbytes else (0, 0, None)
 
 
 def decode(data: Bits, elements: int, bits: np.dtype[Any], size: int, what: str) -> tuple[Positions, Bits]:
     """Where to add, and what, in a segment of `size` elements. It never expands more than `elements` imply."""
+    return _decode_planes(_decompress(data, elements, bits, what), bits, 0, size, what)
+
+
+def add_to(values: Bits, data: Bits, elements: int, what: str) -> None:
+    """Apply a change to a whole segment. It is decoded in parts, since its positions may take far more memory."""
+    planes = _decompress(data, elements, values.dtype, what)
+    first = 0
+    for start in range(0, elements, _DECODED_AT_ONCE):
+        part = planes[:, start : start + _DECODED_AT_ONCE]
+        positions, steps = _decode_planes(part, values.dtype, first, len(values), what)
+        values[positions] += steps
+        first = int(positions[-1]) + 1
+
+
+def _decompress(data: Bits, elements: int, bits: np.dtype[Any], what: str) -> npt.NDArray[np.uint8]:
+    """Give a row for each plane."""
     expected = elements * (_GAP.itemsize + bits.itemsize)
     try:
         if zstandard.frame_content_size(data.data) != expected:
@@ -110,11 +137,17 @@ def decode(data: Bits, elements: int, bits: np.dtype[Any], size: int, what: str)
         planes = np.frombuffer(_codecs.decompressor.decompress(data.data, allow_extra_data=False), np.uint8)
     except zstandard.ZstdError as error:
         raise FormatError(f"{what} has a change that cannot be decompressed: {error}") from None
-    rows = planes.reshape(-1, elements)
-    gaps = _joined(rows[: _GAP.itemsize], _GAP)
-    folded = _joined(rows[_GAP.itemsize :], bits)
+    return planes.reshape(-1, elements)
+
+
+def _decode_planes(
+    planes: npt.NDArray[np.uint8], bits: np.dtype[Any], first: int, size: int, what: str
+) -> tuple[Positions, Bits]:
+    """The first gap counts from element `first`."""
+    gaps = _joined(planes[: _GAP.itemsize], _GAP)
+    folded = _joined(planes[_GAP.itemsize :], bits)
     positions = np.add(gaps, 1, dtype=np.intp)
-    positions[0] -= 1
+    positions[0] += first - 1
     if np.cumsum(positions, out=positions)[-1] >= size:
         raise FormatError(f"{what} changes element {positions[-1]} of a segment that has {size}")
     return positions, ((folded >> 1) ^ -(folded & 1)).view(bits)
