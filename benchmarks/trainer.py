@@ -8,6 +8,7 @@
 import os
 import shutil
 import time
+from types import SimpleNamespace
 
 import torch
 
@@ -18,7 +19,22 @@ SMALL = bool(os.environ.get("BENCHMARK_SMALL"))
 report = Report(small=SMALL)
 
 
-def stalls_of(kind, folder):
+def stock_logger(uploads):
+    """MLflow's callback, with a client that only lists each folder in `uploads`."""
+    from transformers.integrations import MLflowCallback
+
+    def log_model(name, artifacts, **_):
+        uploads[name] = sorted(os.listdir(artifacts["model_path"]))
+
+    logger = object.__new__(MLflowCallback)  # its constructor needs the package
+    logger._initialized = logger._log_artifacts = True
+    logger._auto_end_run = False
+    logger._ml_flow = SimpleNamespace(pyfunc=SimpleNamespace(log_model=log_model, PythonModel=object))
+    logger.on_log = lambda *_, **__: None
+    return logger
+
+
+def stalls_of(kind, folder, logger):
     """The seconds between the end of each step and the start of the next, when a checkpoint is made in between."""
     import transformers
 
@@ -55,7 +71,7 @@ def stalls_of(kind, folder):
         str(folder), max_steps=steps, per_device_train_batch_size=1, save_total_limit=1, disable_tqdm=True
     )
     data = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (steps, 8))]
-    kind(model, arguments, train_dataset=data, callbacks=[Clock()]).train()
+    kind(model, arguments, train_dataset=data, callbacks=[Clock(), logger]).train()
     last = folder / f"checkpoint-{steps - 1}"
     saved = at.load(last / "model.safetensors", framework="torch").result(), torch.load(last / "optimizer.pt")["state"]
     shutil.rmtree(folder)
@@ -63,18 +79,20 @@ def stalls_of(kind, folder):
 
 
 def stall(folder):
-    """The stock Trainer does not sync its files, and ours does."""
+    """Both have a logger that looks at each checkpoint. The stock Trainer does not sync its files, and ours does."""
     import transformers
 
     from asynctensor.integrations.transformers import Trainer
 
     transformers.logging.disable_progress_bar()
-    medians, results = [], []
+    medians, results, uploads = [], [], []
     for name, kind in {"transformers": transformers.Trainer, "asynctensor": Trainer}.items():
-        seconds, saved = stalls_of(kind, folder / name)
+        uploads.append({})
+        seconds, saved = stalls_of(kind, folder / name, stock_logger(uploads[-1]))
         report.row(name, f"{summary(seconds)}; the first {seconds[0] * 1e3:.0f} ms")
         medians.append(summary(seconds).median)
         results.append(saved)
+    assert uploads[0] and uploads[0] == uploads[1], uploads
     if not torch.cuda.is_available():  # where training repeats exactly
         torch.testing.assert_close(*results, rtol=0, atol=0)
     report.target("the Trainer's stall, of the stock one's", medians[1] / medians[0], at_most=0.2)
