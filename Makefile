@@ -35,7 +35,7 @@ comma := ,
 
 .DEFAULT_GOAL := run
 
-.PHONY: run test test-main test-paddle test-gpu lint stress stress-ranks stress-fuzz stress-kills stress-soak bench bench-gpu
+.PHONY: run test test-main test-paddle test-gpu lint stress stress-mirror stress-ranks stress-fuzz stress-kills stress-soak bench bench-gpu
 .PHONY: test-cuda test-cuda-main test-cuda-standin test-cuda-modes test-cuda-programs
 .PHONY: test-accelerator test-lab test-without-cupy test-sycl test-vllm test-seaweedfs test-azurite
 
@@ -104,7 +104,7 @@ test-azurite: .venv/.test $(AZURITE)
 		$(addprefix tests/stores/test_,contract.py races.py remote_dcp.py torch_format_on_s3.py) $(ARGS)
 
 # With -j, the parts run side by side.
-stress: stress-fuzz stress-kills stress-soak stress-ranks
+stress: stress-fuzz stress-kills stress-soak stress-ranks stress-mirror
 
 stress-fuzz: stress-fuzz-from-0 stress-fuzz-from-500000
 
@@ -117,6 +117,9 @@ stress-kills: .venv/.test
 stress-ranks: .venv/.test
 	$(BIN)/python -m tests.integrations.whole_run fsdp hsdp tp --torchrun
 	$(BIN)/python -m tests.integrations.whole_run fsdp hsdp --torchrun --s3
+
+stress-mirror: .venv/.test
+	$(BIN)/python -m tests.stress.mirrored
 
 stress-soak: .venv/.test
 	$(BIN)/python -m tests.stress.soak --seconds 600

@@ -1,7 +1,7 @@
 """`Checkpointer`, the public face of checkpoints. `save.py` and `restore.py` do the work."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, SupportsFloat, final
 
@@ -39,6 +39,9 @@ class Checkpointer(BaseCheckpointer):
             like ``"host"``, but does not copy what the host has no room for.
         incremental: Whether tensors that have not changed since the last step are linked and not written again. This
             needs a filesystem with hard links.
+        mirror: Another Checkpointer, usually on a bucket, to which committed steps are copied in the background.
+            ``restore`` takes the newest intact step of the two.
+        mirror_every: Only steps that are multiples of this are copied, and the last one when the block is left.
         storage_options: Options for the store behind a URL, such as credentials.
 
     Raises:
@@ -64,14 +67,16 @@ class Checkpointer(BaseCheckpointer):
         best_by: tuple[str, Literal["min", "max"]] | None = None,
         snapshot: Mode = "auto",
         incremental: bool = False,
+        mirror: "Checkpointer | None" = None,
+        mirror_every: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(root, storage_options, SINGLE, Retention.checked(keep, keep_every, keep_best, best_by))
+        retention = Retention.checked(keep, keep_every, keep_best, best_by)
+        super().__init__(root, storage_options, SINGLE, retention, mirror, mirror_every)
         if snapshot not in MODES:
             raise ValueError(f"snapshot is {snapshot!r}; it must be one of {', '.join(map(repr, MODES))}")
         self._history = SaveHistory(self._keeper, snapshot, bool(incremental))
 
-    @not_reentrant()
     def save(
         self, step: int, state: Tree, *, metrics: Mapping[str, SupportsFloat] | None = None, changed_by: object = None
     ) -> Transfer[Transfer[None]]:
@@ -104,7 +109,10 @@ class Checkpointer(BaseCheckpointer):
             >>> pending = await checkpoints.save(100, state)  # training may go on
             >>> await pending  # the step is committed
         """
-        step = checked_step(step)
+        return self._mirrored(partial(self._start_save, checked_step(step), state, metrics, changed_by))
+
+    @not_reentrant()
+    def _start_save(self, step: int, state: Tree, metrics: object, changed_by: object) -> Transfer[Transfer[None]]:
         state = with_states(state, ARRAY_TYPES)
         save = Save(self._history, step, state, self._keeper.retention.checked_metrics(metrics), changed_by)
         label = f"the checkpoint of step {step} in {self._root.name}"
@@ -185,7 +193,7 @@ class Checkpointer(BaseCheckpointer):
             allocates_rest=True,
             fills_shards=True,
         )
-        restore = Restore(self._root, search, options, per_rank)
+        restore = Restore(search, options, per_rank)
         job = Job[tuple[int, Any]](f"the restore from {self._root.name}", kind="restore", progress=progress)
         return restore.launch(job, reading(self._root.location))  # and so after the saves that were called earlier
 
@@ -210,5 +218,5 @@ class Checkpointer(BaseCheckpointer):
             label, partial(self._history.delete, step), kind="removal", path=self._root.folder(step)
         )
 
-    def _close(self) -> Transfer[None]:
-        return self._writer.close(self._history.forget)
+    def _close_writer(self, *also: Callable[[], object]) -> Transfer[None]:
+        return self._writer.close(self._history.forget, *also)

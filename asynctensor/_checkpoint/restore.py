@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, Protocol
 
-from asynctensor._background import SINGLE, Commit, Search, StepDirectory
+from asynctensor._background import SINGLE, Commit, Search
 from asynctensor._background.dcp_folder import read_committed
 from asynctensor._checkpoint.rank_trees import PerRank, checked_per_rank, choose_trees, chosen_part
 from asynctensor._checkpoint.replicas import SharingReader
@@ -43,17 +43,15 @@ class Plugin(Protocol):
 
     def fills(self, tensor: Array) -> bool: ...
 
-    def fill(self, step: int, contents: Contents, tensors: dict[str, Array]) -> None:
+    def fill(self, folder: Location, contents: Contents, tensors: dict[str, Array]) -> None:
         """It blocks, and is no collective."""
 
 
 class Restore:
     """Made and launched on the caller's thread. Only its job keeps it alive."""
 
-    def __init__(
-        self, root: StepDirectory, search: Search, options: ReadOptions, per_rank: PerRank, plugin: Plugin | None = None
-    ) -> None:
-        self._root = root
+    def __init__(self, search: Search, options: ReadOptions, per_rank: PerRank, plugin: Plugin | None = None) -> None:
+        self._root = search.root
         self._search = search
         self._per_rank = checked_per_rank(per_rank)
         self._plugin = plugin
@@ -75,12 +73,13 @@ class Restore:
         candidates = await self._on_first(search.candidates)
         while True:
             commit = search.choose(candidates)
+            folder = self._root.root_of(commit).folder(commit.step)
             attempt = Pipeline(job, pipeline.events)  # a new one, since a failure halts a pipeline
             try:
                 contents = None
                 if commit.layout is not SINGLE:
-                    contents = await self._on_first(partial(read_committed, self._root.folder(commit.step)))
-                state = await self._together.run(self._read(attempt, commit, contents))
+                    contents = await self._on_first(partial(read_committed, folder))
+                state = await self._together.run(self._read(attempt, folder, commit, contents))
             except (FormatError, OSError) as error:
                 candidates = await self._on_first(search.candidates)
                 search.note_failure(commit, error, candidates)
@@ -99,21 +98,19 @@ class Restore:
         peers = self._together.peers
         return await call(self._root.pool if peers.size == 1 else unbounded, peers.on_first, function)
 
-    async def _read(self, pipeline: Pipeline, commit: Commit, contents: Contents | None) -> Any:
+    async def _read(self, pipeline: Pipeline, folder: Location, commit: Commit, contents: Contents | None) -> Any:
         pipeline.job.check()
         pipeline.job.done_bytes = 0
-        folder = self._root.folder(commit.step)
         if contents is None:
             self._check_found(None, folder)
             self._targets.patterns.note_stored_shardings({})
             catalog = await step_folder.open_step(folder, step_folder.manifest_name(commit.serial), open_files)
         else:
-            catalog = await self._open_distributed(pipeline.job, commit.step, contents)
+            catalog = await self._open_distributed(pipeline.job, folder, contents)
         async with catalog:
             return await self._reader.read(pipeline, catalog)
 
-    async def _open_distributed(self, job: Job[Any], step: int, contents: Contents) -> Catalog:
-        folder = self._root.folder(step)
+    async def _open_distributed(self, job: Job[Any], folder: Location, contents: Contents) -> Catalog:
         names = await call(unbounded, self._targets.names)
         if contents.state is None:
             part = Part.of_all_ranks(contents, folder.name)
@@ -121,7 +118,7 @@ class Restore:
             choose = partial(choose_trees, contents.state, folder.name, self._per_rank)
             choice = await self._together.decide(frozenset(names), choose)
             part = await call(unbounded, chosen_part, contents, folder.name, choice)
-        await call(unbounded, self._prepare, step, part)
+        await call(unbounded, self._prepare, folder, part)
         catalog = await open_part(folder, part, open_files, job)
         if contents.state is None and self._options.out is not None:
             # DCP has pickled whatever it was given. What cannot be read matters only in the parts that `out` has.
@@ -129,13 +126,13 @@ class Restore:
             catalog.table.unreadable = {name: kind for name, kind in unreadable if names.intersection(lineage(name))}
         return catalog
 
-    def _prepare(self, step: int, part: Part) -> None:
+    def _prepare(self, folder: Location, part: Part) -> None:
         """Have DCP fill the tensors that were set aside, and narrow the rest to this rank's shards. It blocks."""
         targets = self._targets
         aside = part.set_aside(targets.set_aside)
-        self._check_found(aside.items, self._root.folder(step))
+        self._check_found(aside.items, folder)
         if self._plugin is not None and aside.items:
-            self._plugin.fill(step, aside, part.given)
+            self._plugin.fill(folder, aside, part.given)
         targets.patterns.note_stored_shardings(part.shardings)
         if self._options.rename is None and self._options.slices is None and self._options.out is not None:
             part.narrow(targets.patterns.window)

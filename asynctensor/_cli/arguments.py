@@ -10,6 +10,7 @@ from asynctensor._interop.results import cast_dtype
 from asynctensor._runtime.arguments import byte_count
 
 _FILE = f"a {format_titles()} file, a shard index, a model folder or a checkpoint; a path or a URL"
+_FILE_OR_ROOT = f"{_FILE}. A root stands for its latest step, or for its newest version with a full copy"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -40,11 +41,21 @@ def parser() -> argparse.ArgumentParser:
         return each
 
     inspect = command("inspect", "list a file's tensors, with totals by dtype", "Only headers are read.")
-    inspect.add_argument("file", metavar="FILE", help=_FILE)
+    inspect.add_argument("file", metavar="FILE", help=_FILE_OR_ROOT)
 
     details = "Checksums cover blocks of 4 MiB, so every tensor with bytes in a bad block is named."
     verify = command("verify", "check a file against its checksums", details, bar=True)
-    verify.add_argument("file", metavar="FILE", help=_FILE)
+    verify.add_argument("file", metavar="FILE", help=_FILE_OR_ROOT)
+
+    details = "They are in the order of their commits. The exit status is 1 if any is damaged."
+    steps = command("steps", "list a run's steps or published versions, with size, health and metrics", details)
+    steps.add_argument("root", metavar="ROOT", help="the root of a Checkpointer or a Publisher; a path or a URL")
+    steps.add_argument("--verify", action="store_true", help="also read all data, and check them against checksums")
+
+    details = "Its data are verified on the way, and it is committed in one step. Nothing else is removed."
+    copy = command("copy", "copy a step to another root", details)
+    copy.add_argument("step", metavar="STEP", help="a step's folder, or a root for its latest step; a path or a URL")
+    copy.add_argument("root", metavar="ROOT", help="the root to copy it to")
 
     details = "It streams, so a file may be larger than memory. DEST is replaced in one step, or not at all."
     convert = command("convert", "write a file in another format, dtype or sharding", details, bar=True)

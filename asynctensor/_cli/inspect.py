@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 from asynctensor._cli.report import Report, count, plain, size, table, tensor_name
+from asynctensor._cli.runs import as_text, metrics_of, open_file_or_root
 from asynctensor._formats.table import Table
-from asynctensor._io.open import catalog_of, open
+from asynctensor._io.open import catalog_of
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    with open(arguments.file) as file:
+    with open_file_or_root(arguments.file) as file:
         catalog = catalog_of(file)
     tensors = [_tensor(catalog.table, row) for row in range(len(catalog.table.names))]
     totals: dict[str, dict[str, int]] = {}
@@ -29,6 +30,8 @@ def run(arguments: argparse.Namespace) -> Report:
         "totals": totals,
         "nbytes": sum(total["nbytes"] for total in totals.values()),
     }
+    if metrics := metrics_of(catalog):
+        data["metrics"] = metrics
     if catalog.table.unreadable:
         data["unreadable"] = catalog.table.unreadable
     return Report(data, [] if arguments.json else _lines(data))
@@ -60,6 +63,8 @@ def _lines(data: dict[str, Any]) -> list[str]:
         ),
         *(f"  passed over: {tensor_name(name)}, {plain(kind)}" for name, kind in data.get("unreadable", {}).items()),
     ]
+    if "metrics" in data:
+        lines.append(f"  metrics: {as_text(data['metrics'])}")
     if not data["tensors"]:
         return lines
     rows = [

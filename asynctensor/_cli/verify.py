@@ -3,12 +3,13 @@
 import argparse
 
 from asynctensor._cli.report import Report, count, plain, tensor_name, wants_bar
+from asynctensor._cli.runs import as_text, metrics_of, open_file_or_root
 from asynctensor._io.file_tools import find_damage
-from asynctensor._io.open import catalog_of, open
+from asynctensor._io.open import catalog_of
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    with open(arguments.file) as file:
+    with open_file_or_root(arguments.file) as file:
         catalog = catalog_of(file)
         damage = find_damage(catalog, wants_bar(arguments.progress)).result()
     unchecked = [each.source.name for each in catalog.files if each.table.checksums is None]
@@ -33,4 +34,8 @@ def run(arguments: argparse.Namespace) -> Report:
     }
     finding = f"{catalog.name} is damaged: the bad blocks hold data of {count(len(damaged), 'tensor')}"
     fine = f"{plain(catalog.name)} is whole: {count(tensors, 'tensor')}, and every checksum matches"
-    return Report(data, lines or [fine], finding if damaged else None)
+    lines = lines or [fine]
+    if metrics := metrics_of(catalog):
+        data["metrics"] = metrics
+        lines.append(f"  metrics: {as_text(metrics)}")
+    return Report(data, lines, finding if damaged else None)

@@ -27,6 +27,11 @@ def folder_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of_folder(name: str) -> int | None:
+    found = _FOLDER.fullmatch(name)
+    return None if found is None else int(found[1])
+
+
 def has_files(states: States, sizes: dict[str, int]) -> bool:
     """Say whether each file of `sizes` is there, with at least that size as far as the store tells."""
     for name, least in sizes.items():
@@ -48,6 +53,13 @@ class StepDirectory:
 
     def folder(self, step: int) -> Location:
         return self.location.child(folder_name(step))
+
+    def root_of(self, commit: Commit) -> "StepDirectory":
+        """Give the root that holds a commit, which matters where a mirror's are listed too."""
+        return self
+
+    def note_damage(self, commit: Commit) -> None:
+        self.damaged.add(commit)
 
     def is_link(self, step: int) -> bool:
         """Say whether a step's folder is a symlink. What it leads to belongs to another run, or to another step."""

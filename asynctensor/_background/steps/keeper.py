@@ -18,7 +18,7 @@ is looked at only every few saves, so that a save costs the same however many st
 import errno
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -110,7 +110,9 @@ class StepKeeper:
         self.root = root
         self.retention = retention
         self.lock = RootLock(root.location, LOCK_NAME, "Checkpointer", temporary=layout.removes_lock_file)
-        self._layout = layout
+        self.layout = layout
+        self.spared: list[int] = []  # the steps that are being copied, which any thread may add and remove
+        self.on_commit: Callable[[int], object] = lambda _: None  # it is told the step, before old ones go
         self._is_scanned = False
         self._steps: dict[int, _KnownStep] = {}
         self._foreign: set[int] = set()  # folders that hold only files of the user's
@@ -161,9 +163,10 @@ class StepKeeper:
         if self.root.is_link(step):
             reason = f"Is a symlink, and a save would replace the step in {folder.key}; remove the link first"
             raise FileExistsError(errno.EEXIST, reason, folder.name)
-        if step in self._steps and self._steps[step].commit.layout is not self._layout:
+        if step in self._steps and self._steps[step].commit.layout is not self.layout:
             reason = f"Holds a step of {self._steps[step].commit.layout.writer}; delete that step first"
             raise FileExistsError(errno.EEXIST, reason, folder.name)
+        self._serial = max(self._serial, self._seen_serial or 0)  # which may be that of a mirror's step
         now = time.time_ns() // 1000
         if now > self._serial:
             self._serial = now
@@ -206,6 +209,7 @@ class StepKeeper:
 
     def retire(self, newest: Commit, sizes: dict[str, int], metrics: dict[str, float]) -> None:
         """After a commit. A fault is only logged: the step is saved, and an error would cost the next save."""
+        self.on_commit(newest.step)
         for known in self._steps.values():
             if known.saves_since_look is not None:
                 known.saves_since_look += 1
@@ -229,6 +233,14 @@ class StepKeeper:
             self._clear_or_report(newest, step)
         for commit in expired:
             self._clear_or_report(newest, commit.step, expired=commit)
+
+    def expire(self) -> None:
+        """Remove the steps that outlived the last commit only because they were spared."""
+        newest = self.newest()
+        if newest is not None and self.lock.is_held:
+            with suppress(OSError):  # the next commit tries again
+                for commit in self._expired(newest):
+                    self._clear_or_report(newest, commit.step, expired=commit)
 
     def delete(self, step: int) -> None:
         """Remove a step of either layout. Of a link, only the link goes."""
@@ -297,10 +309,10 @@ class StepKeeper:
         self._foreign &= present
         for step in present - self._steps.keys() - self._foreign:
             self._look_again(step)
-        own = [known for known in self._steps.values() if known.commit.layout is self._layout]
+        own = [known for known in self._steps.values() if known.commit.layout is self.layout]
         older = sorted((known for known in own if known.commit < newest), key=lambda known: known.commit)
         steps = [*older, self._steps[newest.step]] if newest.step in self._steps else []
-        return [known.commit for known in self.retention.expired(steps)]
+        return [known.commit for known in self.retention.expired(steps) if known.number not in self.spared]
 
     def _clear_or_report(
         self, newest: Commit, step: int, names: list[str] | None = None, expired: Commit | None = None

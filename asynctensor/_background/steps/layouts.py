@@ -30,6 +30,7 @@ class Commit(NamedTuple):
     step: int
     is_distributed: bool = False
     note: str = ""  # a DCP folder that a plain `Writer` wrote has none, and so counts as older than any other
+    is_mirrored: bool = False  # it is not in the Checkpointer's own root; see `both_roots.py`
 
     @property
     def layout(self) -> "Layout":

@@ -40,7 +40,7 @@ class Search:
 
     def __init__(self, keeper: StepKeeper, wanted: Wanted, fallback: bool) -> None:
         self._keeper = keeper
-        self._root = keeper.root
+        self.root = keeper.root
         self._wanted = wanted
         self._fallback = fallback
         self._damaged: dict[Commit, Exception] = {}
@@ -50,9 +50,9 @@ class Search:
         """List the commits that may be restored, the preferred one first."""
         if self._wanted == "best":
             return self._best_candidates()
-        commits = self._root.commits()
+        commits = self.root.commits()
         self._keeper.note_listing(commits, is_restore=True)
-        position = commits.index(self._root.find(self._wanted, commits))
+        position = commits.index(self.root.find(self._wanted, commits))
         return commits[position::-1]
 
     def choose(self, candidates: list[Commit]) -> Commit:
@@ -72,12 +72,13 @@ class Search:
             self._overtaken += 1
             if self._overtaken < MOST_ATTEMPTS:
                 return
-            raise FormatError(f"a writer kept replacing the steps of {self._root.name} faster than they could be read")
+            raise FormatError(f"a writer kept replacing the steps of {self.root.name} faster than they could be read")
+        root = self.root.root_of(commit)
         if isinstance(error, FileNotFoundError):  # which a program would take as leave to start afresh
-            error = FormatError(f"step {commit.step} of {self._root.name} is damaged: {error}")
-        if isinstance(error, OSError) and not (self._root.is_local and error.errno in _DAMAGE_ERRNOS):
+            error = FormatError(f"step {commit.step} of {root.name} is damaged: {error}")
+        if isinstance(error, OSError) and not (root.is_local and error.errno in _DAMAGE_ERRNOS):
             raise error
-        self._root.damaged.add(commit)
+        self.root.note_damage(commit)
         if not self._fallback:
             error.add_note(f"Step {commit.step} cannot be restored; fallback=True takes the newest whole step.")
             raise error from None
@@ -85,16 +86,17 @@ class Search:
 
     def note_success(self, commit: Commit) -> None:
         for skipped, reason in self._damaged.items():
-            damage = f"step {skipped.step} of {self._root.name} is damaged"
-            warnings.warn(f"{damage}, so step {commit.step} was restored: {reason}", RuntimeWarning, stacklevel=1)
+            damage = f"step {skipped.step} of {self.root.root_of(skipped).name} is damaged"
+            restored = f"step {commit.step} of the mirror" if commit.is_mirrored else f"step {commit.step}"
+            warnings.warn(f"{damage}, so {restored} was restored: {reason}", RuntimeWarning, stacklevel=1)
 
     def _best_candidates(self) -> list[Commit]:
-        ranked, commits = best_commits(self._root, self._keeper.retention)
+        ranked, commits = best_commits(self.root, self._keeper.retention)
         self._keeper.note_listing(commits, is_restore=True)
         if ranked or self._damaged:
             return ranked
-        self._root.find(None, commits)
+        self.root.find(None, commits)
         metric, _ = self._keeper.retention.checked_best_by()
-        if not all(map(self._root.is_whole, commits)):
-            raise FormatError(f"no whole step of {self._root.name} has the metric {metric!r}, and some are damaged")
-        raise NoCheckpoint(errno.ENOENT, f"No step has the metric {metric!r}", self._root.name)
+        if not all(map(self.root.is_whole, commits)):
+            raise FormatError(f"no whole step of {self.root.name} has the metric {metric!r}, and some are damaged")
+        raise NoCheckpoint(errno.ENOENT, f"No step has the metric {metric!r}", self.root.name)

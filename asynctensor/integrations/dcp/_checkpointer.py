@@ -46,6 +46,9 @@ class Checkpointer(BaseCheckpointer):
         keep_every: Steps that are multiples of this stay too.
         keep_best: How many of the best steps stay too.
         best_by: A metric and a direction, such as ``("loss", "min")``.
+        mirror: Another Checkpointer, usually on a bucket, to which committed steps are copied in the background.
+            ``restore`` takes the newest intact step of the two.
+        mirror_every: Only steps that are multiples of this are copied, and the last one when the block is left.
         storage_options: Options for the store of a URL, as in ``load``.
 
     Raises:
@@ -66,11 +69,16 @@ class Checkpointer(BaseCheckpointer):
         keep_every: int | None = None,
         keep_best: int | None = None,
         best_by: tuple[str, str] | None = None,
+        mirror: "Checkpointer | None" = None,
+        mirror_every: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(root, storage_options, DISTRIBUTED, Retention.checked(keep, keep_every, keep_best, best_by))
+        retention = Retention.checked(keep, keep_every, keep_best, best_by)
+        super().__init__(root, storage_options, DISTRIBUTED, retention, mirror, mirror_every)
         self._storage_options = storage_options
         self._given_group = process_group
+        if mirror is not None and process_group is not None and process_group is mirror._given_group:
+            raise ValueError("a mirror needs a process_group of its own, since its copies run beside the saves")
         self._open_ranks: Ranks | None = Ranks(process_group)
 
     def save(
@@ -114,7 +122,7 @@ class Checkpointer(BaseCheckpointer):
         writer = StepWriter(ranks, save, self.path(step), self._storage_options)
         write = partial(_save, ranks, step, save, writer, parts.on_device)
         label = f"the checkpoint of step {step} in {self._root.name}"
-        return self._writer.save_together(label, dict(state), parts, write, changed_by)
+        return self._mirrored(partial(self._writer.save_together, label, dict(state), parts, write, changed_by))
 
     def restore(
         self,
@@ -189,8 +197,8 @@ class Checkpointer(BaseCheckpointer):
             allocates_rest=True,
             fills_shards=True,
         )
-        plugin = DcpPlugin(self._ranks(), self.path, self._storage_options, verify)
-        restore = Restore(self._root, search, options, per_rank, plugin)
+        plugin = DcpPlugin(self._ranks(), verify)
+        restore = Restore(search, options, per_rank, plugin)
         return self._writer.read_together(f"the restore from {self._root.name}", "restore", restore.launch, progress)
 
     def delete(self, step: int) -> Transfer[None]:
@@ -219,11 +227,14 @@ class Checkpointer(BaseCheckpointer):
         self._open_ranks.check_usable()
         return self._open_ranks
 
-    def _close(self) -> Transfer[None]:
+    def _group(self) -> Ranks:
+        return self._ranks()
+
+    def _close_writer(self, *also: Callable[[], object]) -> Transfer[None]:
         ranks, self._open_ranks = self._open_ranks, None
         if ranks is None:
-            return self._writer.close()
-        return self._writer.close(ranks.close)
+            return self._writer.close(*also)
+        return self._writer.close(ranks.close, *also)
 
     def _delete(self, ranks: Ranks, step: int, turn: Turn) -> None:
         turn.begin(ranks)

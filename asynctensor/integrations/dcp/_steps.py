@@ -1,7 +1,7 @@
 """How a Checkpointer's step goes through `dcp.save`, and what of it needs `dcp.load`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 
-from asynctensor._background import DistributedSave
+from asynctensor._background import DistributedSave, Location
 from asynctensor._formats.checkpoint.dcp_metadata import Contents
 from asynctensor._formats.checkpoint.dcp_state import State
 from asynctensor._interop.dtensors import local_of
@@ -61,8 +61,8 @@ class StepWriter(Writer):
 class _ItemReader(Reader):
     """It reads the items that it is given, whatever has been committed since."""
 
-    def __init__(self, path: Path, options: Options, contents: Contents, verify: bool) -> None:
-        super().__init__(path, storage_options=options, verify=verify)
+    def __init__(self, folder: Location, contents: Contents, verify: bool) -> None:
+        super().__init__(folder, verify=verify)  # type: ignore[arg-type]
         self._given = contents
 
     def _contents(self) -> Contents:
@@ -74,8 +74,6 @@ class DcpPlugin:
     """Fills the tensors that are no plain arrays or boxes of them: a `ShardedTensor`, or a quantized one."""
 
     peers: Ranks
-    path_of: Callable[[int], Path]
-    options: Options
     verify: bool
 
     def fills(self, tensor: Any) -> bool:
@@ -83,8 +81,8 @@ class DcpPlugin:
             return True
         return type(local_of(tensor)).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
-    def fill(self, step: int, contents: Contents, tensors: dict[str, Any]) -> None:
-        reader = _ItemReader(self.path_of(step), self.options, contents, self.verify)
+    def fill(self, folder: Location, contents: Contents, tensors: dict[str, Any]) -> None:
+        reader = _ItemReader(folder, contents, self.verify)
         metadata = reader.read_metadata()
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner(dict(tensors), metadata)
