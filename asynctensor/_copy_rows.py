@@ -84,7 +84,7 @@ def copy_rows(src: Tree, out: Tree, *, src_rows: object = None, out_rows: object
         await move_rows(pipeline, moves, sources, may_overlap=not chosen.copied and sources.footprint.overlaps(writes))
         return out
 
-    job = Job[Any]("copy_rows", kind="copy_rows", total_bytes=sum(read_rows[row].nbytes for row in written))
+    job = Job[Any]("copy_rows", kind="copy_rows", total_bytes=sum(pick(chosen.sizes, written)))
     targets.watch(job)
     places = distinct([*source.places, *targets.places])
     return launch(job, work, reads=sources, writes=writes, events=events, places=places)
@@ -98,15 +98,18 @@ def _chosen_rows(role: str, arrays: Captured, numbers: object, dim: int) -> list
     by_length: dict[int, RowNumbers] = {}
     chosen = []
     for name, region in zip(arrays.names, arrays.regions, strict=True):
-        what = f"{name!r} of {role}" if name else role
         rank = len(region.shape)
         if not -rank <= dim < rank:
-            raise IndexError(f"dim is {dim}, but {what} has shape {region.shape}")
+            raise IndexError(f"dim is {dim}, but {_label(name, role)} has shape {region.shape}")
         length = region.shape[dim]
         if given is not None and length not in by_length:
-            by_length[length] = wrap_rows(given, length, f"{role}_rows", what)
+            by_length[length] = wrap_rows(given, length, f"{role}_rows", _label(name, role))
         chosen.append(Rows(region, dim % rank, by_length.get(length)))
     return chosen
+
+
+def _label(name: str, role: str) -> str:
+    return f"{name!r} of {role}" if name else role
 
 
 def _match(source: Captured, read_rows: list[Rows], targets: Destinations, written_rows: list[Rows]) -> Match:

@@ -171,7 +171,7 @@ def server(arguments):
         process = SPAWN.Process(target=serve, args=(listener,))
         process.start()
         try:
-            for nbytes, least in [(KIB, 0.8), (100 * KIB, 0.8), (MIB, 1), (2 * MIB, 1), (16 * MIB, 1)]:
+            for nbytes, least in [(KIB, 0.8), (100 * KIB, 0.8), (MIB, 1), (2 * MIB, 1), (3 * MIB, 1), (16 * MIB, 1)]:
                 count = max(1, min(arguments.requests, 64 * MIB // nbytes) // CLIENTS)
                 rates = {b"/ours": [], b"/theirs": []}
                 for _, path in itertools.product(range(arguments.rounds + 1), rates):

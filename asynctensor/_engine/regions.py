@@ -63,6 +63,10 @@ def split_rows(sizes: Sequence[int], shard_bytes: int) -> list[list[int]]:
     return shards
 
 
+def _is_irregular(region: Region) -> bool:
+    return region.strides is not None or bool(region.flags) or region.readonly or region.resolve is not None
+
+
 @final
 @dataclass(slots=True)
 class Regions:
@@ -90,7 +94,7 @@ class Regions:
             table.dtypes.append(region.dtype)
             table.sizes.append(region.nbytes)
             table.owners.append(region.owner)
-            if region.strides is not None or region.flags or region.readonly or region.resolve is not None:
+            if _is_irregular(region):
                 table.irregular[row] = region
                 table.owners[row] = None
         return table
@@ -110,12 +114,16 @@ class Regions:
         )
 
     def __setitem__(self, row: int, region: Region) -> None:
-        single = Regions.of([region])
-        for ours, theirs in zip(self._columns(), single._columns(), strict=True):
-            ours[row] = theirs[0]
+        self.places[row] = region.place
+        self.addresses[row] = region.address
+        self.shapes[row] = region.shape
+        self.dtypes[row] = region.dtype
+        self.sizes[row] = region.nbytes
+        self.owners[row] = region.owner
         self.irregular.pop(row, None)
-        if single.irregular:
+        if _is_irregular(region):
             self.irregular[row] = region
+            self.owners[row] = None
 
     def __iadd__(self, other: "Regions") -> "Regions":
         self.irregular.update({len(self) + row: region for row, region in other.irregular.items()})

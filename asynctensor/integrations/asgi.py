@@ -11,7 +11,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from asynctensor._engine.pipeline import SMALL_BYTES
 from asynctensor._errors import FormatError, MismatchError, TransferCancelled
 from asynctensor._interop.frameworks.registry import is_array
 from asynctensor._io.messages.counting import Call
@@ -22,11 +21,14 @@ from asynctensor._io.messages.limit import OverMaxBytes
 from asynctensor._io.messages.outgoing import start_sending
 from asynctensor._io.read.options import ReadOptions
 from asynctensor._io.write.payload import CapturedPayload
+from asynctensor._runtime.settings import MIB
 from asynctensor._stores.stream.adapters import reader_for_one_message
 from asynctensor._stores.stream.pump import StreamSink, StreamSource
 from asynctensor._types import DTypeLike, PlaceLike, Tree
 
 __all__ = ["TensorResponse", "read_tensors"]
+
+_MOST_SENT_AT_ONCE = 2 * MIB  # a stalled client holds twice this, with the server's copy
 
 
 class TensorResponse(Response):
@@ -65,7 +67,7 @@ class TensorResponse(Response):
         dtype: DTypeLike = None,
         checksum: bool = False,
     ) -> None:
-        self._message = prepare(tree, dtype, checksum, SMALL_BYTES)
+        self._message = prepare(tree, dtype, checksum, _MOST_SENT_AT_ONCE)
         self._checksum = checksum
         self.status_code = status_code
         self.background = background

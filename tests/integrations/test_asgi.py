@@ -128,8 +128,8 @@ def test_head_gives_the_length_without_reading_the_tensors(server):
 
 MALFORMED = {
     "empty": (b"", "is empty"),
-    "text": (b"this is not a tensor", "header"),
-    "json": (b'{"input": [1, 2, 3]}', "header"),
+    "text": (b"this is not a tensor", "not safetensors"),
+    "json": (b'{"input": [1, 2, 3]}', "not safetensors"),
     "zeros": (bytes(100), "JSON"),
     "cut in the header": (BODY[:20], "cut short"),
     "cut in the data": (BODY[:-1], "cut short"),

@@ -181,7 +181,7 @@ def no_collector():
 
 
 @pytest.mark.parametrize("place", ["cpu", "sim:0"])
-@pytest.mark.parametrize("nbytes", [KIB, 2 * MIB])
+@pytest.mark.parametrize("nbytes", [KIB, 5 * MIB])
 @pytest.mark.parametrize("name", VERBS)
 @pytest.mark.asyncio
 async def test_arrays_are_freed_at_once(sim, no_collector, tmp_path, name, nbytes, place):

@@ -142,10 +142,10 @@ def footprint_of(sides: Sequence[Rows]) -> Footprint:
     left = _MOST_CLAIMED
     for side in sides:
         region = side.region
-        if not (side.nbytes and region.address):
+        if not region.address:
             continue
         if (pattern := side.pattern) not in by_pattern:
-            by_pattern[pattern] = None if side.numbers is None else _ranges_of(side, left)
+            by_pattern[pattern] = _ranges_of(side, left)
         ranges = by_pattern[pattern]
         if ranges is None or ranges[0] > left:
             whole.append(region)
@@ -161,7 +161,11 @@ def footprint_of(sides: Sequence[Rows]) -> Footprint:
 
 
 def _ranges_of(side: Rows, most_runs: int) -> tuple[int, list[int], list[int]] | None:
-    """The number of runs, and the offsets and lengths of the ranges that they form. None if there are too many."""
+    """The number of runs, and the offsets and lengths of the ranges that they form. None to claim the whole array."""
+    if not side.nbytes:
+        return 0, [], []
+    if side.numbers is None:
+        return None
     (runs,) = runs_of(side)
     count = math.prod(runs.shape)
     if count > most_runs:

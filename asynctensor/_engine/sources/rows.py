@@ -30,13 +30,13 @@ class ChosenRows(Arrays):
         super().__init__(whole.regions, whole.streams)
         self._whole = whole
         self._chosen = chosen
-        self._sizes = [each.nbytes for each in chosen]
+        self.sizes = [each.nbytes for each in chosen]  # of the chosen rows of each array
         self._footprint = footprint_of(chosen)
         self.copied: set[int] = set()  # the arrays whose region in the sources holds only the chosen rows, in order
 
     @property
     def nbytes(self) -> int:
-        return sum(self._sizes)
+        return sum(self.sizes)
 
     def footprint(self) -> Footprint:
         return self._footprint
@@ -74,12 +74,12 @@ class ChosenRows(Arrays):
         """The arrays that have any bytes chosen, in groups whose runs need working out only once."""
         groups: dict[Hashable, list[int]] = {}
         for row in rows:
-            if self._sizes[row]:
+            if self.sizes[row]:
                 groups.setdefault(self._chosen[row].pattern, []).append(row)
         return list(groups.values())
 
     def copy_offsets(self, rows: Sequence[int]) -> tuple[list[int], int]:
-        *offsets, end = accumulate((round_up(self._sizes[row], COPY_ALIGNMENT) for row in rows), initial=0)
+        *offsets, end = accumulate((round_up(self.sizes[row], COPY_ALIGNMENT) for row in rows), initial=0)
         return offsets, end
 
     def copy_of(self, row: int, place: Place, address: int, owner: object) -> Region:

@@ -20,9 +20,10 @@ from asynctensor._interop.frameworks.registry import ARRAY_TYPES, NUMPY, TORCH, 
 from asynctensor._io.write.contents import check_fits
 from asynctensor._io.write.payload import CapturedPayload
 from asynctensor._runtime.settings import KIB
+from asynctensor._trees.composites import may_be_composite
 from asynctensor._trees.describe import describe_tree
 from asynctensor._trees.walk import Opens, flatten, is_flat
-from asynctensor._types import DTypeLike, Tree
+from asynctensor._types import Array, DTypeLike, Tree
 from asynctensor.layout._dtypes import DType
 
 ALIGNMENT = 64  # of a message's data
@@ -66,9 +67,9 @@ def record_payload(array: Tree) -> CapturedPayload:
 
 def _encode_plain(tree: Tree, checksum: bool, most_bytes: float) -> Encoded | None:
     """The commonest message, without the cost of a payload: a few separate arrays in C order. None for any other."""
-    skeleton, names, leaves = flatten(tree, is_array, array_types=ARRAY_TYPES, opens=Opens.VALUES)
-    if len(leaves) > _MOST_PLAIN_ARRAYS or len(set(names)) < len(names):
+    if (found := _short_tree(tree)) is None:
         return None
+    names, leaves, description = found
     regions = []
     rows = []
     addresses = set()
@@ -88,15 +89,38 @@ def _encode_plain(tree: Tree, checksum: bool, most_bytes: float) -> Encoded | No
         return None
     if ordering.has_writers() and not ordering.is_free(Footprint.of(*regions)):
         return None
+    return _join(_plain_layout(tuple(rows), description, checksum), regions, checksum)
+
+
+def _short_tree(tree: Tree) -> tuple[list[str], list[Array], str] | None:
+    """The names, the arrays and the JSON of the tree, which a flat dict lacks. None if too long to remember."""
     description = ""
-    if not is_flat(skeleton):
-        try:
-            description = json.dumps(describe_tree(skeleton))
-        except TypeError:  # a stored object, or a mistake that the payload explains
+    if _is_dict_of_arrays(tree):
+        names = list(tree)
+        leaves = list(tree.values())
+    else:
+        skeleton, names, leaves = flatten(tree, is_array, array_types=ARRAY_TYPES, opens=Opens.VALUES)
+        if len(leaves) > _MOST_PLAIN_ARRAYS or len(set(names)) < len(names):
             return None
+        if not is_flat(skeleton):
+            try:
+                description = json.dumps(describe_tree(skeleton))
+            except TypeError:  # a stored object, or a mistake that the payload explains
+                return None
     if len(description) + sum(map(len, names)) > _LONGEST_REMEMBERED_TEXT:
         return None
-    return _join(_plain_layout(tuple(rows), description, checksum), regions, checksum)
+    return names, leaves, description
+
+
+def _is_dict_of_arrays(tree: Tree) -> bool:
+    """Whether it is a short, flat dict, which needs no walk."""
+    if type(tree) is not dict or len(tree) > _MOST_PLAIN_ARRAYS:
+        return False
+    for key, value in tree.items():
+        kind: type = type(value)
+        if type(key) is not str or kind not in ARRAY_TYPES or may_be_composite(kind):
+            return False
+    return True
 
 
 @lru_cache(maxsize=_MOST_REMEMBERED)

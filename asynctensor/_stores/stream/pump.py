@@ -50,6 +50,10 @@ class _Turn(threading.local):
         await anyio.lowlevel.checkpoint()
         self._began = now()
 
+    def begin_message(self) -> Awaitable[None]:
+        """Lets a cancellation in, and other tasks too if they are due."""
+        return self.end() if self.is_long else anyio.lowlevel.checkpoint_if_cancelled()
+
 
 _turn = _Turn()
 
@@ -60,6 +64,8 @@ class StreamSource(SequentialSource):
     piece_bytes: int = 4 * MIB  # a buffer is committed only as it fills, so a stalled peer holds one at most
 
     def __init__(self, stream: object, reader: adapters.Reader | None = None) -> None:
+        """A `reader` is given for a stream that holds one message, as a request's body does."""
+        self._has_many_messages = reader is None
         self._reader = reader or adapters.reader_for(stream)
         super().__init__(self._reader.name)
         self.keeps_buffers = self._reader.keeps_buffers
@@ -84,7 +90,8 @@ class StreamSource(SequentialSource):
 
     async def take_first(self, nbytes: int) -> bytes:
         """The start of a message. A cancellation that comes before its first byte has consumed nothing."""
-        await (_turn.end() if _turn.is_long else anyio.lowlevel.checkpoint_if_cancelled())
+        if self._has_many_messages:
+            await _turn.begin_message()
         return bytes(await self.take(nbytes))
 
     async def take(self, nbytes: int) -> adapters.Bytes:
@@ -260,7 +267,7 @@ class StreamSink(MessageSink):
         if self._writer.is_file or (line := _join_line(id(self.stream), only_if_empty=True)) is None:
             return False
         try:
-            await (_turn.end() if _turn.is_long else anyio.lowlevel.checkpoint_if_cancelled())
+            await _turn.begin_message()
             line.is_in_message = True
             view = memoryview(message)
             for start in range(0, len(view), self._writer.slice_bytes):
