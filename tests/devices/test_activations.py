@@ -208,11 +208,11 @@ def test_a_slice_moves_without_the_rest(copies):
 
 def test_an_input_that_is_refilled_for_the_next_step_moves_again():
     batch, following = numbered(2)
-    weight = torch.nn.Parameter(leaf().detach())
+    weight = torch.nn.Parameter(following.clone())
     losses = []
     with offload_activations():
         for _ in range(2):
-            losses.append((weight * batch).sum())
+            losses.append(((weight * batch) * weight.detach()).sum())
             at_rest()
             (gradient,) = torch.autograd.grad(losses[-1], weight, retain_graph=True)
             batch.data.copy_(following)
@@ -229,12 +229,24 @@ def test_parts_with_counters_of_their_own_are_not_taken_for_each_other():
 
 
 @only_cuda
-@pytest.mark.parametrize("function", [torch.nn.RReLU(), lambda x: torch.rrelu(x, training=True)])
-def test_noise_that_is_saved_before_it_is_drawn(function):
+@pytest.mark.parametrize("operator", [torch.rrelu, torch.rrelu_])
+@pytest.mark.parametrize("followers", [0, 2])
+def test_noise_that_is_saved_before_it_is_drawn(operator, followers, copies):
+    def function(x):
+        return chain(operator(x * 1, training=True), followers)
+
     torch.manual_seed(0)
     offloaded = gradient_of(function, leaf(), offload_activations(in_flight_bytes=0))
     torch.manual_seed(0)
     assert torch.equal(offloaded, gradient_of(function, leaf()))
+    assert len(copies["back"]) == 2 + followers
+
+
+def test_one_context_serves_every_step(copies):
+    offloading = offload_activations()
+    for _ in range(2):
+        assert torch.equal(gradient_of(torch.tanh, leaf(), offloading), gradient_of(torch.tanh, leaf()))
+    assert copies["back"] == [SIZE, SIZE]
 
 
 @pytest.mark.parametrize("when", ["while it leaves", "after it has left", "it stays"])
@@ -302,7 +314,7 @@ def test_the_way_out_waits_for_the_stream_that_computes(copies):
     x = leaf(4)
     side = torch.Stream(DEVICE)
     delay(side, 0.2)
-    with side, offload_activations():
+    with offload_activations(), side:
         tensor.copy_(values, non_blocking=True)
         result = Saving.apply(x, tensor, [])
     at_rest()

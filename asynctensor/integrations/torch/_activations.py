@@ -12,8 +12,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ContextDecorator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,7 +39,8 @@ def offload_activations(
     """Keep the tensors that autograd saves within a ``with`` block in pinned memory, until the backward pass.
 
     They leave beside the forward pass, and the backward pass fetches them ahead of their use. It may run after the
-    block, several times, or never. Parameters, buffers, their views and tensor subclasses stay where they are.
+    block, several times, or never. Parameters, buffers, their views and tensor subclasses stay where they are. The
+    result may be entered again for each step.
 
     Args:
         in_flight_bytes: The most device memory that waits to be copied out, and how far the backward pass fetches
@@ -61,18 +62,20 @@ def offload_activations(
         min_bytes = _MIN_BYTES
     in_flight_bytes = whole_number("in_flight_bytes", in_flight_bytes, least=0)
     min_bytes = whole_number("min_bytes", min_bytes, least=0)
-    return _hooks(in_flight_bytes, min_bytes)
+    return _Offloader(in_flight_bytes, min_bytes)
 
 
-@contextmanager
-def _hooks(in_flight_bytes: int, min_bytes: int) -> Iterator[None]:
-    offloader = _Offloader(in_flight_bytes, min_bytes)
-    with torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack):
-        yield
+class _Operator(NamedTuple):
+    thread: int
+    number: int  # autograd counts the nodes that each thread makes
+
+
+def _running_operator() -> _Operator:
+    return _Operator(threading.get_ident(), torch._C._autograd._get_sequence_nr())
 
 
 class _Activation:
-    """Some bytes of a storage on a device. Making one starts their copy to the host."""
+    """Some bytes of a storage on a device. They stay there until `leave` has copied them to the host."""
 
     def __init__(self, tensor: torch.Tensor, span: range) -> None:
         self.span = span
@@ -82,9 +85,17 @@ class _Activation:
         self._original: torch.Tensor | None = bytes_at(tensor, span)  # until it has left
         self._fetched: torch.Tensor | None = None
         self._arriving: Transfer[Any] | None = None
-        self._on_host = torch.empty(len(span), dtype=torch.uint8, device="cpu", pin_memory=True)
-        self._leaving = job_of(copy_at_once(self._original, self._on_host))
+        self._stream = torch.accelerator.current_stream(tensor.device)
+
+    def leave(self) -> int:
+        """Start the copy, behind the stream that was current at the saving. Gives the device memory that it holds."""
+        original = self._original
+        assert original is not None
+        self._on_host = torch.empty(len(self.span), dtype=torch.uint8, device="cpu", pin_memory=True)
+        with self._stream:
+            self._leaving = job_of(copy_at_once(original, self._on_host))
         self._leaving.outcome.add_callback(self._let_go)
+        return original.untyped_storage().nbytes()
 
     def _let_go(self) -> None:
         """On the copy's thread. After a failure the bytes stay on the device, as they would without hooks."""
@@ -152,7 +163,7 @@ class _Offloaded(_Saved):
         self.unpacked_in = _NO_BACKWARD_PASS
 
 
-class _Offloader:
+class _Offloader(ContextDecorator, AbstractContextManager[None]):
     """`pack` runs on the thread of the forward pass, and `unpack` on autograd's, of which each device has one."""
 
     def __init__(self, in_flight_bytes: int, min_bytes: int) -> None:
@@ -165,15 +176,37 @@ class _Offloader:
         self._fetched: weakref.WeakKeyDictionary[_Activation, None] = weakref.WeakKeyDictionary()  # the oldest first
         self._leaving = _InFlight(in_flight_bytes)
         self._arriving = _InFlight(in_flight_bytes)
+        self._held_back: weakref.WeakKeyDictionary[_Activation, _Operator] = weakref.WeakKeyDictionary()
+
+    def __enter__(self) -> None:
+        self._staying.forget_models()  # their buffers may have been replaced since the last block
+        torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack).__enter__()
+
+    def __exit__(self, *failure: object) -> None:
+        torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack).__exit__(*failure)
+        with self._lock:
+            self._by_bytes.clear()
+            if failure[0] is None:
+                self._send_held_back(running=None)
 
     def pack(self, tensor: torch.Tensor) -> _Saved:
         with self._lock:
+            if self._held_back:
+                self._send_held_back(running=_running_operator())
             if tensor in self._staying:
                 return _Saved(tensor)
             _use_on_current_stream(tensor)
             saved = self._offload(tensor)
             self._leaving.wait_for_room()
             return saved
+
+    def _send_held_back(self, running: _Operator | None) -> None:
+        """Start the copies that waited for an operator of this thread, unless that is still running."""
+        for activation, operator in list(self._held_back.items()):
+            if operator.thread == threading.get_ident() and operator != running:
+                del self._held_back[activation]
+                self._leaving.add(activation.left, activation.leave())
+        self._leaving.wait_for_room()
 
     def _offload(self, tensor: torch.Tensor) -> _Offloaded:
         """Only views of one base share a copy, since only they have one version counter to tell that it still holds."""
@@ -185,8 +218,12 @@ class _Offloader:
         if earlier is not None and earlier.activation.base() is base:
             saved = _Offloaded(tensor, earlier.activation, next(self._positions))
         else:
-            saved = self._by_bytes[key] = _Offloaded(tensor, _Activation(tensor, span), next(self._positions))
-            self._leaving.add(saved.activation.left, storage.nbytes())
+            activation = _Activation(tensor, span)
+            saved = self._by_bytes[key] = _Offloaded(tensor, activation, next(self._positions))
+            if base.grad_fn is None:  # its operator may fill it yet and count no write, as RReLU does with its noise
+                self._held_back[activation] = _running_operator()
+            else:
+                self._leaving.add(activation.left, activation.leave())
         self._saved[saved.position] = saved
         return saved
 

@@ -4,7 +4,6 @@ import sys
 import traceback
 import weakref
 from itertools import filterfalse
-from types import FrameType
 
 import torch
 
@@ -31,18 +30,18 @@ class Staying:
             return True
         if base.grad_fn is not None:
             return False
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-        if _may_be_unfilled(frames):
-            return True
-        self._note_running_model(frames)
+        self._note_running_model()
         return id(tensor.untyped_storage()) in self._their_storages
 
-    def _note_running_model(self, frames: list[FrameType]) -> None:
+    def forget_models(self) -> None:
+        self._models.clear()
+
+    def _note_running_model(self) -> None:
         """Nothing marks a buffer or a detached weight, so they are looked up in the outermost module being called.
 
         A global forward hook could tell that too, but it would break the graphs of `torch.compile`.
         """
-        calls = [frame for frame in frames if frame.f_code is _MODULE_CALL]
+        calls = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is _MODULE_CALL]
         if not calls:
             return
         model = calls[-1].f_locals["self"]
@@ -52,12 +51,6 @@ class Staying:
             for tensor in plain_tensors(list(tensors)):
                 storage = tensor.untyped_storage()
                 self._their_storages[id(storage)] = storage
-
-
-def _may_be_unfilled(frames: list[FrameType]) -> bool:
-    """RReLU saves its noise before it draws it, and counts no write. A hook can see only which code has called it."""
-    callers = [frame for frame in frames if frame.f_globals.get("__package__") != __package__]
-    return bool(callers) and any(name.startswith("rrelu") for name in callers[0].f_code.co_names)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
