@@ -1,8 +1,8 @@
 """`changed_by`: which arrays of a state change only in an optimizer's step, and so may be copied until the next.
 
 Those are the optimizer's parameters and its state. Scalars such as step counters are left out, since other code sets
-them too, and so are the weights that a forward pass renormalizes. If any of the rest changes in another way, the check
-of its `Sources` fails the save.
+them too, and so are frozen parameters, which may be an EMA, and the weights that a forward pass renormalizes. If any of
+the rest changes in another way, the check of its `Sources` fails the save.
 """
 
 import gc
@@ -51,7 +51,8 @@ def deferred_rows(captured: Captured, optimizers: list[Any]) -> set[int]:
     renormalized: list[Any] = []
     for optimizer in optimizers:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        tensors = plain_tensors([*parameters, *state_of(optimizer)])
+        trained = filter(attrgetter("requires_grad"), parameters)
+        tensors = plain_tensors([*trained, *state_of(optimizer)])
         owned.update(zip(map(pointer_of, tensors), map(attrgetter("nbytes"), tensors), strict=True))
         for embedding in _all_embeddings(optimizer, len(parameters)):
             if getattr(embedding, "max_norm", None) is not None:

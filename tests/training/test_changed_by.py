@@ -152,6 +152,37 @@ def test_any_other_change_fails_the_save_and_commits_nothing(ckpt, gate, change)
     assert ckpt.steps() == []
 
 
+def test_a_frozen_parameter_may_follow_the_others_outside_the_step(ckpt, gate):
+    student, teacher = torch.nn.Parameter(torch.ones(MIB)), torch.nn.Parameter(torch.zeros(MIB), requires_grad=False)
+    optimizer = torch.optim.SGD([student, teacher])
+    pending = ckpt.save(1, {"student": student.detach(), "teacher": teacher.detach()}, changed_by=optimizer).result(60)
+    teacher.lerp_(student.detach(), 0.5)
+    gate.set()
+    pending.result(60)
+    assert not at.load(ckpt.path(1)).result(60)["teacher"].any()
+
+
+@pytest.mark.parametrize("others", [4, 2 * MIB])
+def test_a_small_change_to_a_view_of_a_flat_buffer_fails_the_save(ckpt, gate, others):
+    first, second = map(torch.nn.Parameter, torch.zeros(2 * MIB).chunk(2))
+    state = {"first": first.detach(), "second": second.detach(), "other": torch.zeros(others)}
+    pending = ckpt.save(1, state, changed_by=torch.optim.SGD([first, second])).result(60)
+    first.detach()[12345] = 1
+    gate.set()
+    with pytest.raises(at.SourceChanged, match="first"):
+        pending.result(60)
+
+
+def test_a_buffer_may_change_although_it_shares_the_storage_of_a_parameter(ckpt, gate):
+    weight, buffer = torch.zeros(MIB + 4).split(MIB)
+    optimizer = torch.optim.SGD([torch.nn.Parameter(weight)])
+    pending = ckpt.save(1, {"weight": weight, "buffer": buffer}, changed_by=optimizer).result(60)
+    buffer += 1
+    gate.set()
+    pending.result(60)
+    assert not at.load(ckpt.path(1)).result(60)["buffer"].any()
+
+
 @pytest.mark.gpu(torch=True)
 def test_on_a_device_the_stream_waits_and_not_the_thread(ckpt):
     parameter, optimizer = weights("cuda:0")

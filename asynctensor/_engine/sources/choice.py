@@ -38,11 +38,16 @@ def take_in_two(
     The first are the job's. The second are those of the other rows, unless there is so little that the call copies it.
     """
     others = set(range(len(arrays.regions))).difference(deferred)
-    if sum(pick(arrays.regions.sizes, others)) <= MOST_COPIED_BYTES:
-        return take_sources(arrays, deferred_advice, also_copied=others), None
     groups = arrays.groups()
-    later = WatchedSources(arrays, _part_of(groups, others, inside=False), deferred_advice, Sources(arrays))
-    return later, WatchedSources(arrays, _part_of(groups, others, inside=True), advice)
+    if arrays.nbytes <= SMALL_BYTES:
+        return CopiedSources(arrays, groups, stay_on_device=True), None
+    now = _part_of(groups, others, inside=True)
+    later = _part_of(groups, others, inside=False)
+    if sum(pick(arrays.regions.sizes, others)) <= MOST_COPIED_BYTES:
+        copied = CopiedSources(arrays, now, stay_on_device=True) if others else None
+        return WatchedSources(arrays, later, deferred_advice, copied, is_strict=True), None
+    first = WatchedSources(arrays, later, deferred_advice, Sources(arrays), is_strict=True)
+    return first, WatchedSources(arrays, now, advice)
 
 
 def _part_of(groups: list[Group], rows: Collection[int], *, inside: bool) -> list[Group]:

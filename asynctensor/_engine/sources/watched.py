@@ -26,11 +26,21 @@ from asynctensor._runtime.watch import Watch
 class WatchedSources(Sources):
     """`advice` ends the message of a `SourceChanged`, with what to do instead in this call.
 
-    `copied` has the rows that are in none of the `groups`, since the call has copied them.
+    `copied` has the rows that are in none of the `groups`, since the call has copied them. With `is_strict`, a write
+    that is counted for a view is taken for a change of it, unless one of those rows shares its storage.
     """
 
-    def __init__(self, arrays: Arrays, groups: Sequence[Group], advice: str, copied: Sources | None = None) -> None:
+    def __init__(
+        self,
+        arrays: Arrays,
+        groups: Sequence[Group],
+        advice: str,
+        copied: Sources | None = None,
+        *,
+        is_strict: bool = False,
+    ) -> None:
         super().__init__(arrays, groups)
+        self._is_strict = is_strict
         self._copied = copied
         if copied is not None:
             self.regions = copied.regions
@@ -145,7 +155,12 @@ class WatchedSources(Sources):
             return []
         pairs = enumerate(zip(self._versions, versions, strict=True))
         counted = [row for row, (before, now) in pairs if before is not None and now not in (None, before)]
-        return list(filter(self._arrays.owns_version, counted))
+        if not self._is_strict or self._late:  # an earlier job's write may be counted for the neighbours too
+            return list(filter(self._arrays.owns_version, counted))
+        owners = self._arrays.regions.all_owners()
+        watched = {row for group in self._groups for row in group.rows}
+        shared = {id(owner) for row, owner in enumerate(owners) if row not in watched}
+        return [row for row in counted if self._arrays.owns_version(row) or id(owners[row]) not in shared]
 
     def follow_fence(self) -> None:
         if not self._is_followed and not self._is_released:

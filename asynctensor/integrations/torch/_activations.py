@@ -95,7 +95,7 @@ class _Activation:
         with self._stream:
             self._leaving = job_of(copy_at_once(original, self._on_host))
         self._leaving.outcome.add_callback(self._let_go)
-        return original.untyped_storage().nbytes()
+        return int(original.untyped_storage().nbytes())
 
     def _let_go(self) -> None:
         """On the copy's thread. After a failure the bytes stay on the device, as they would without hooks."""
