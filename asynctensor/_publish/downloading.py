@@ -185,7 +185,9 @@ class Download:
             table = catalog.table
             delta.check_table(table, catalog.name)
             index = np.empty(table.shapes[0], np.uint64)
-            data = np.empty(table.shapes[1], np.uint8)  # its pages take memory only once they are filled
+            # Only the pages that are filled take memory, and no lane's heap keeps them afterwards.
+            (size,) = table.shapes[1]
+            data = np.frombuffer(map_pages(size, internal=False)[1], np.uint8, size)
             targets = Regions.of([region_of_array(index), region_of_array(data)])
             rows = range(2 if state.follows_all else 1)
             await read_rows(pipeline, catalog, rows, targets.take(rows), verify=True)

@@ -3,14 +3,16 @@
 import asyncio
 import logging
 import shutil
-import tracemalloc
+import weakref
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._devices.memory import map_pages
 from asynctensor._formats.published import delta
+from asynctensor._publish import downloading
 from asynctensor._publish.publishing import VersionWriter
 from tests.publish.helpers import assert_weights, catch_up, fetch, publish, weights_at
 from tests.support import MIB, eventually, held_stream, noise
@@ -129,7 +131,6 @@ def test_joining_late_is_bounded(tmp_path, monkeypatch, dtype, as_earlier_releas
     monkeypatch.setattr(delta, "_DECODED_AT_ONCE", 1000)
     if as_earlier_releases:
         monkeypatch.setattr(VersionWriter, "is_delta_enough", lambda *_: True)
-    at.configure(lanes=1)
     rng = np.random.default_rng(0)
     weights = rng.standard_normal(1 << 17, "float32") * 0.02
     with at.Publisher(tmp_path) as publisher:
@@ -138,13 +139,17 @@ def test_joining_late_is_bounded(tmp_path, monkeypatch, dtype, as_earlier_releas
             publish(publisher, published := weights.astype(dtype))
             if not as_earlier_releases and step:
                 assert fetch(at.Subscriber(tmp_path)).nbytes < 2.2 * published.nbytes
-    tracemalloc.start()
-    try:
-        update = fetch(at.Subscriber(tmp_path))
-        beside_the_copy = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert beside_the_copy < 2 * published.nbytes
+    live, held = weakref.WeakSet(), []
+
+    def noted(*args, **options):
+        address, mapping = map_pages(*args, **options)
+        live.add(mapping)
+        held.append(sum(map(len, live)))
+        return address, mapping
+
+    monkeypatch.setattr(downloading, "map_pages", noted)
+    update = fetch(at.Subscriber(tmp_path))
+    assert published.nbytes <= max(held) < 2.5 * published.nbytes
     assert_weights(update.apply().result(60), published)
 
 

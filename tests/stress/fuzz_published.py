@@ -4,11 +4,13 @@ import atexit
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import asynctensor as at
 from asynctensor._formats.published import delta, manifest
+from asynctensor._publish import fetching
 from tests.publish.helpers import assert_weights, catch_up, publish, weights_at
 
 
@@ -36,6 +38,7 @@ class PublishedRoot:
             tensors, self._delta, metadata=self._metadata | {delta.TREE_KEY: parts["tree"].decode()}, durable=False
         ).result()
         self._manifest.write_bytes(parts["manifest"])
-        weights = catch_up(at.Subscriber(self._root))
+        with mock.patch.object(fetching, "logger"):  # it warns when it goes around a full copy that a manifest claims
+            weights = catch_up(at.Subscriber(self._root))
         if part != "tree":
             assert_weights(weights, self._expected)
