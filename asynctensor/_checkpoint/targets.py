@@ -42,6 +42,7 @@ class Targets:
         self._inside: set[str | None] = set()  # the names of all the leaves in those states
         self._required: set[str] = set()  # those of them that the step must fill
         self._offered: dict[str, Array] = {}  # the others that are tensors
+        self._replaceable: set[str] = set()  # arrays of other frameworks, which DCP takes for values of any shape
         self._addresses: set[int] = set()  # of the tensors that are filled in place
         self._updated: set[int] = set()  # the ids of containers of `out`
         self._has_text_keys = False
@@ -53,7 +54,7 @@ class Targets:
         self.patterns.roots.update(map(spelled, items_of(options.out) or ()))
         self._streams = _current_streams() if self._states else []
         self.options = dataclasses.replace(options, patterns=self.patterns)
-        if self._states or self.set_aside:
+        if self._states or self.set_aside or self._replaceable:
             arrays, spare = self._arrays()
             self.options = dataclasses.replace(self.options, out=arrays, spare=spare)
 
@@ -87,6 +88,8 @@ class Targets:
 
     def _note_leaf(self, name: str | None, leaf: Any) -> Any:
         if framework_of(leaf) is not TORCH:
+            if self._updates_out and is_array(leaf) and name not in self._inside:
+                self._replaceable.add(name or "")
             return leaf
         if sys.modules["torch"].nn.parameter.is_lazy(leaf):
             return None
@@ -102,7 +105,7 @@ class Targets:
 
     def _arrays(self) -> tuple[Tree, set[str]]:
         """The tree of the arrays to fill, and the names of the spare ones."""
-        spare = set()
+        spare = self._replaceable.copy()
         for name, tensor in self._offered.items():
             local = local_of(tensor)
             is_usable = _is_dense(local) and local.is_contiguous() and local.nbytes >= _LEAST_SPARE_BYTES
@@ -116,7 +119,9 @@ class Targets:
             return leaf
 
         arrays = replace_leaves(self._fresh, target)
-        return {} if items_of(arrays) is None else arrays, spare
+        if arrays is None:
+            arrays = {}
+        return arrays, spare
 
     @property
     def needs_loading(self) -> bool:

@@ -1,6 +1,5 @@
 """Small FSDP2 runs: `python -m tests.integrations.fsdp_run FOLDER`. The ranks are forked, so they share one import."""
 
-import multiprocessing
 import os
 import signal
 import sys
@@ -12,13 +11,12 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 from asynctensor.integrations.dcp import Checkpointer
+from tests.integrations import forked
 
 WIDTH = 20_011  # each rank's state is then too large for the call to copy it
 
 
-def train(rank, ranks, folder, name, last_step, kill=False):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{folder}/{name}.rendezvous", rank=rank, world_size=ranks)
+def train(folder, name, last_step, kill=False):
     torch.manual_seed(0)
     model = fully_shard(torch.nn.Sequential(torch.nn.Linear(7, WIDTH), torch.nn.Linear(WIDTH, 5)))
     optimizer = torch.optim.Adam(model.parameters(), 0.0001)
@@ -29,7 +27,7 @@ def train(rank, ranks, folder, name, last_step, kill=False):
     def record(suffix):
         tensors = [*model.parameters(), *(each["exp_avg"] for each in optimizer.state.values())]
         whole = [tensor.full_tensor().detach() for tensor in tensors]
-        if rank == 0:
+        if dist.get_rank() == 0:
             torch.save(whole, f"{folder}/{name}.{suffix}")
 
     keep = None if name == "unbroken" else 2
@@ -52,22 +50,8 @@ def train(rank, ranks, folder, name, last_step, kill=False):
     dist.destroy_process_group()
 
 
-def run(ranks, *arguments):
-    fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=train, args=(rank, ranks, *arguments)) for rank in range(ranks)]
-    for each in processes:
-        each.start()
-    for each in processes:
-        each.join(60)
-    codes = {each.exitcode for each in processes}
-    for each in processes:
-        each.kill()
-    assert None not in codes, "a rank hung"
-    return codes
-
-
 if __name__ == "__main__":
-    assert run(2, sys.argv[1], "unbroken", 6) == {0}
-    assert -signal.SIGKILL in run(2, sys.argv[1], "killed", 4, True)
-    assert run(2, sys.argv[1], "resumed", 6) == {0}
-    assert run(3, sys.argv[1], "three", 7) == {0}
+    assert forked.run(2, train, sys.argv[1], "unbroken", 6) == {0}
+    assert -signal.SIGKILL in forked.run(2, train, sys.argv[1], "killed", 4, True)
+    assert forked.run(2, train, sys.argv[1], "resumed", 6) == {0}
+    assert forked.run(3, train, sys.argv[1], "three", 7) == {0}

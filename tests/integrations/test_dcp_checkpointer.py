@@ -49,11 +49,13 @@ def test_a_whole_run_on_a_mesh_is_killed_preempted_and_resized():
 
 def test_the_dicts_of_out_get_the_steps_values(tmp_path):
     with Checkpointer(tmp_path) as checkpointer:
-        checkpointer.save(1, {"groups": [{"lr": 0.5}], "seen": {1: 2}, "w": torch.ones(2)}).result()
+        checkpointer.save(
+            1, {"groups": [{"lr": 0.5}], "seen": {1: 2}, "w": torch.ones(2), "grown": np.ones(3)}
+        ).result()
         group = {"lr": 0.0}
-        out = {"groups": [group], "seen": {7: 0}, "w": torch.zeros(2, dtype=torch.half)}
+        out = {"groups": [group], "seen": {7: 0}, "w": torch.zeros(2, dtype=torch.half), "grown": np.zeros(0)}
         checkpointer.restore(out=out)
-    assert (group, out["seen"], out["w"].tolist()) == ({"lr": 0.5}, {1: 2}, [1, 1])
+    assert (group, out["seen"], out["w"].tolist(), len(out["grown"])) == ({"lr": 0.5}, {1: 2}, [1, 1], 3)
     with checkpointer:
         checkpointer.save(2, {"a": {1: 1}, "b": {2: 2}}).result()
         assert checkpointer.restore(out={"a": (empty := {}), "b": empty}).result()[1] == {"a": {1: 1}, "b": {2: 2}}

@@ -147,7 +147,10 @@ class Trees:
     def union(self, rank: int = 0) -> Union:
         union = Union(self.of_rank(rank))
         for other, entry in enumerate(self._state.ranks):
-            union.add(self.of_rank(other))
+            try:
+                union.add(self.of_rank(other))
+            except (TypeError, IndexError) as error:  # a key or a set that no save describes
+                raise FormatError(f"{self._what} has a malformed description of its tree ({error!r:.80})") from None
             union.differing.update(dict.fromkeys(entry.items))
         return union
 
