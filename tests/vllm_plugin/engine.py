@@ -91,12 +91,13 @@ def one_of_two_ranks(rank, rendezvous, model, root, published):
     join_ranks(default, rendezvous, int(rank), 2)
     loaded = load(ours)
     nbytes = at.statistics().routes["file->cpu"]
-    assert_same_parameters(loaded, load(default))
+    original = load(default)
+    assert_same_parameters(loaded, original)
     with following(root, ours, loaded) as update:
         try:
             update(version=2 - int(rank), timeout=(0.1, 60)[int(rank)])  # the first rank waits in vain
         except (TimeoutError, at.AsyncTensorError):
-            assert_same_parameters(loaded, load(default))
+            assert_same_parameters(loaded, original)
         else:
             raise AssertionError("one rank took an update without the other")
         update()
