@@ -124,6 +124,19 @@ def replicas_are_read_once(root):
     assert len(reading.call_args.args[2]) == 2
 
 
+def damage_that_one_rank_reads_sends_all_back(root):
+    with Checkpointer(root) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, {name: torch.full((100,), step) for name in "ab"}).result().result()
+        if dist.get_rank() == 1:
+            (file,) = checkpointer.path(2).glob("rank00001-*")
+            file.write_bytes(file.read_bytes()[:-1] + b"x")
+        dist.barrier()
+        with pytest.warns(RuntimeWarning, match="step 2 .* is damaged"):
+            step, restored = checkpointer.restore(fallback=True).result()
+    assert (step, restored["a"].tolist(), restored["b"].tolist()) == (1, [1] * 100, [1] * 100)
+
+
 def run(folder, made_before_the_group):
     with made_before_the_group as checkpointer:
         checkpointer.save(1, state(1)).result().result()
@@ -133,6 +146,7 @@ def run(folder, made_before_the_group):
     each_rank_gets_its_own(f"{folder}/own")
     the_stages_of_a_pipeline_stay_apart(f"{folder}/stages")
     replicas_are_read_once(f"{folder}/replicas")
+    damage_that_one_rank_reads_sends_all_back(f"{folder}/damaged")
     dtensor_ranks.run(folder)
 
     write = StepWriter.write
