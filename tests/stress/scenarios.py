@@ -130,6 +130,7 @@ class Publish(Adapted):
 
 
 class Lightning(Adapted):
+    takes_devices = False  # only PyTorch's tensors go through the pipeline, and other arrays are pickled
     adapter = adapters.Lightning
 
 
