@@ -233,7 +233,8 @@ def plain(request, tmp_path, one_rank):
     reload.record_metadata_for_reloading(model)
     if request.param == "direct":
         direct = pytest.importorskip("vllm.model_executor.model_loader.reload.direct")
-        direct.track_loaded_params(model)
+        if hasattr(direct, "track_loaded_params"):  # 0.34 does not check that an update is complete
+            direct.track_loaded_params(model)
         model.load_weights(Plain().state_dict().items())
         direct.record_checkpoint_layout(model)
         assert direct.reloads_directly(model)
