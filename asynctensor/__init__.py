@@ -155,4 +155,4 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-_revivers["MapTensor"] = lambda state, place: _import_lazily("MapTensor")._from_stored_state(state, place)
+_revivers["MapTensor"] = lambda *arguments: _import_lazily("MapTensor")._from_stored_state(*arguments)

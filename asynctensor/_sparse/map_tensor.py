@@ -399,9 +399,11 @@ class MapTensor:
         return self._start("snapshot", work)
 
     @classmethod
-    def _from_stored_state(cls, state: Mapping[str, Any], place: PlaceLike) -> "MapTensor":
+    def _from_stored_state(cls, state: Mapping[str, Any], place: PlaceLike, from_peer: bool = False) -> "MapTensor":
         """Blocks, so not on a loop's thread."""
         table, rows = stored.rebuilt(state, usable_place(place))
+        if from_peer and stored.is_mostly_gaps(table, rows):
+            rows = stored.close_gaps(table, rows)
         new = cls.__new__(cls)
         new._adopt(table)
         new._start("restore", partial(stored.write_rows, table, rows)).result()

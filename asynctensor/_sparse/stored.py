@@ -24,6 +24,7 @@ from asynctensor.layout._dtypes import DTYPES
 
 VERSION = 1
 _MOST_DELTAS = 16  # arbitrary: each is another file to keep, and to open in a restore
+_MOST_MEMORY_PER_BYTE = 4  # of the rows that a peer has sent
 # The stored names of version 1, which stay as they are whatever becomes of `Options`.
 _OPTIONS = (
     "key_dtype",
@@ -232,6 +233,27 @@ def _check_whole(table: SparseTable) -> None:
                 raise ValueError(f"its {name} {column} run from {values.min()} to {values.max()}, not {low} to {high}")
         if keys is not table.live and (both := np.count_nonzero(table.live.find(keys["keys"][used]) != ABSENT)):
             raise ValueError(f"{both} of its keys are both live and {name}")
+
+
+def is_mostly_gaps(table: SparseTable, stored: list[StoredRows]) -> bool:
+    """A free position takes a few bytes of a state but a whole row of memory, so a peer could fill a device."""
+    return table.live.extent > _MOST_MEMORY_PER_BYTE * sum(len(each.rows) for each in stored)
+
+
+def close_gaps(table: SparseTable, stored: list[StoredRows]) -> list[StoredRows]:
+    """Drop the free positions of a table from `rebuilt`, whose keys keep their order. Gives the rows to write."""
+    live = table.live
+    used = live.used()
+    columns = {column: live[column][used] for column in live.dtypes}
+    live.clear()
+    live.overwrite(len(used), slice(len(used)), np.ones(len(used), np.bool_), columns)
+    live.index_again()
+    moved = []
+    for positions, rows in stored:
+        new = np.searchsorted(used, positions)
+        is_kept = new < np.searchsorted(used, positions, side="right")  # a later part may have freed it
+        moved.append(StoredRows(new[is_kept], rows[is_kept]))
+    return moved
 
 
 async def write_rows(table: SparseTable, stored: list[StoredRows], pipeline: Pipeline) -> None:

@@ -82,6 +82,10 @@ class Source(Endpoint, ABC):
         """Read at least `needed` bytes around the page cache. `offset` and `views` are whole pages."""
         raise NotImplementedError
 
+    def drop_cached_copy(self) -> bool:
+        """For a file that has proved damaged. True if it was only a copy, which the next open will fetch again."""
+        return False
+
     def check_unchanged(self) -> None:
         """Raise if the reads so far may be of different versions. It must not wait for a peer."""
 

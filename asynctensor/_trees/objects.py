@@ -24,8 +24,8 @@ class StoredObject(Protocol):
         """
 
 
-# By `_stored_type`: a blocking function of (state, place) that makes the object again.
-revivers: dict[str, Callable[[dict[str, Any], Any], Any]] = {}
+# By `_stored_type`: a blocking function of (state, place, from_peer) that makes the object again.
+revivers: dict[str, Callable[[dict[str, Any], Any, bool], Any]] = {}
 
 
 def is_object(node: Skeleton) -> bool:

@@ -112,14 +112,31 @@ def test_a_damaged_download_is_not_kept(web, tmp_path, load, kind):
     assert_same(load(url)["w"], W)
 
 
+@pytest.mark.parametrize("damage", ["emptied", "cut", "header", "data"])
+def test_a_copy_that_is_damaged_later_is_replaced(web, tmp_path, load, damage):
+    web.put(url := f"{web.url}/model", message := at.dumps({"w": W}, checksum=True))
+    load(url)
+    (file,) = cached_files(tmp_path)
+    damaged = {
+        "emptied": b"",
+        "cut": message[:MIB],
+        "header": message.replace(b'"w"', b'"v"', 1),
+        "data": message[:-1] + OTHER[-1:].tobytes(),
+    }
+    file.write_bytes(damaged[damage])
+    if damage == "data":
+        with pytest.raises(at.ChecksumError, match="cache_dir"):
+            load(url)
+    assert_same(load(url)["w"], W)
+    assert (downloads(web), file.read_bytes() == message) == (2, True)
+
+
 def test_a_file_that_is_replaced_during_the_download_is_not_kept(web, tmp_path, load):
     web.put(url := f"{web.url}/model", at.dumps({"w": W}))
     other = at.dumps({"w": OTHER})
     web.meddle = lambda request: request.is_for_data and web.put(url, other)
-    with pytest.raises(at.FormatError, match="changed while"):
-        load(url)
-    assert cached_files(tmp_path) == []
     assert_same(load(url)["w"], OTHER)
+    assert [each.read_bytes() == other for each in cached_files(tmp_path)] == [True]
 
 
 @pytest.mark.parametrize("date", ["none", "recent", "old"])

@@ -197,3 +197,18 @@ async def test_each_failed_call_counts_once_and_a_clean_end_does_not(nbytes):
             after = at.statistics()
             assert after.failures.get(kind, 0) - before.failures.get(kind, 0) == count
             assert after.transfers.get(kind, 0) - before.transfers.get(kind, 0) == count
+
+
+@pytest.mark.parametrize("kept", [[], [999], [3, 500, 999]])
+def test_the_erased_rows_of_a_table_take_no_memory(kept):
+    table = at.MapTensor("int64", "float32", 256, evict_filter_value=5)
+    rows = pattern((1000, 256))
+    table.put(np.arange(1000), rows)
+    table.erase(np.setdiff1d(np.arange(1000), kept))
+    message = at.dumps(table)
+    for received in at.loads(message), asyncio.run(at.receive(io.BytesIO(message), "sim:0")):
+        assert received.keys().result().tolist() == kept
+        received.put([2000], rows[:1]).result()
+        assert_same(received.values().result(), rows[[*kept, 0]])
+        assert_same(received.get(np.array([2000, *kept])).result(), rows[[0, *kept]])
+        assert received._table.rows.block.nbytes < len(message)

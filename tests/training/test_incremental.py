@@ -150,7 +150,7 @@ class Log:
 
 @pytest.fixture
 def log(monkeypatch):
-    monkeypatch.setitem(revivers, Log._stored_type, lambda state, place: Log(list(state.values())[:-1]))
+    monkeypatch.setitem(revivers, Log._stored_type, lambda state, *_: Log(list(state.values())[:-1]))
     return Log([noise(2 * MIB)])
 
 

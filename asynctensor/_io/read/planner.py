@@ -337,7 +337,8 @@ class Planner:
 
     def _revive(self, stored_type: str, keys: Sequence[Any], values: list[Any]) -> Any:
         state = dict(zip(keys, values, strict=True))
-        return revivers[stored_type](state, self._place_for(on_device=state.get("on_device") is not False))
+        place = self._place_for(on_device=state.get("on_device") is not False)
+        return revivers[stored_type](state, place, self._options.from_peer)
 
 
 def _without_unfit(sources: Side, targets: Side, rules: Rules, spare: Collection[str]) -> tuple[Side, Rules]:

@@ -78,7 +78,9 @@ def raiser(file: OpenFile, *, offers_verify: bool) -> Damaged:
         file.source.check_unchanged()
         names = listed([repr(name) for name in names_between(file, start, end)])
         advice = "Use another copy"
-        if offers_verify:
+        if file.source.drop_cached_copy():
+            advice = "That was the copy in cache_dir, which has been removed, so load it again"
+        elif offers_verify:
             advice += "; verify=False would read them as they are"
         raise ChecksumError(
             f"{file.source.name} is damaged: bytes {start} to {end}, which hold data of {names}, do not match their "

@@ -24,7 +24,7 @@ from asynctensor._stores.base import Source, download_checks
 from asynctensor._stores.local.file_lock import FileLock
 from asynctensor._stores.local.path import LocalPath
 from asynctensor._stores.local.sink import LocalSink, temporary_stem
-from asynctensor._stores.local.source import LocalSource
+from asynctensor._stores.local.source import LocalSource, reading
 from asynctensor._stores.remote.client import RemoteObject
 from asynctensor._stores.remote.source import HEAD_BYTES, RemoteSource, open_object
 
@@ -58,17 +58,46 @@ def open_through_cache(remote: RemoteObject) -> Source:
     with closing(source):
         folder = os.path.join(remote.client.cache_dir, _digest(_identity(remote)))
         os.makedirs(folder, exist_ok=True)
-        copy = LocalPath(os.path.join(folder, _name_of_version(source)), source.name)
-        with suppress(FileNotFoundError):
-            return copy.open()
+        path = os.path.join(folder, _name_of_version(source))
+        if (copy := _open_copy(path, source)) is not None:
+            return copy
         lock = _wait_for_lock(folder)
         try:
-            with suppress(FileNotFoundError):
-                return copy.open()
+            if (copy := _open_copy(path, source)) is not None:
+                return copy
             _remove_old_files(folder, temporaries=lock.is_enforced)
-            return _download(source, copy.path)
+            return _download(source, path)
         finally:
             lock.release()
+
+
+class _CachedCopy(LocalSource):
+    def drop_cached_copy(self) -> bool:
+        with suppress(OSError):
+            os.unlink(self._path)
+        return not os.path.exists(self._path)
+
+
+def _open_copy(path: str, source: RemoteSource) -> Source | None:
+    """None if there is none, or if its size or its first bytes are not those that the server has just given."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        head = _head_of(source)
+        with reading(source.name):
+            if os.fstat(descriptor).st_size == source.size and os.pread(descriptor, len(head), 0) == head:
+                return _CachedCopy(descriptor, path, source.name)
+    except BaseException:
+        syscalls.close_quietly(descriptor)
+        raise
+    syscalls.close_quietly(descriptor)
+    return None
+
+
+def _head_of(source: RemoteSource) -> bytes:
+    return source.read(0, min(source.size, HEAD_BYTES))
 
 
 def _digest(*parts: object) -> str:
@@ -86,7 +115,7 @@ def _name_of_version(source: RemoteSource) -> str:
     # obstore gives the start of 1970 for a missing date.
     if isinstance(mark, datetime) and (not mark.timestamp() or datetime.now(UTC) - mark < _SAME_DATE):
         return os.urandom(16).hex()
-    return _digest(size, str(mark), source.read(0, min(size, HEAD_BYTES)))
+    return _digest(size, str(mark), _head_of(source))
 
 
 def _wait_for_lock(folder: str) -> FileLock:
