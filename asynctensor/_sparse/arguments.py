@@ -19,7 +19,7 @@ from asynctensor._interop.frameworks.registry import is_array
 from asynctensor._sparse.export import ExportData
 from asynctensor._sparse.index import Keys
 from asynctensor._sparse.options import Options
-from asynctensor._sparse.table import ERASED, UNCHANGED
+from asynctensor._sparse.table import COMPLETE, UNCHANGED
 from asynctensor._types import Array, Tree
 
 KEYS, VALUES, STATUSES = range(3)  # rows of a call's `Captured`
@@ -89,11 +89,11 @@ def _check_statuses(keys: Region, statuses: Region) -> None:
 
 
 def _check_status_values(statuses: npt.NDArray[Any]) -> None:
-    (wrong,) = ((statuses < UNCHANGED) | (statuses > ERASED)).nonzero()
+    (wrong,) = ((statuses < UNCHANGED) | (statuses > COMPLETE)).nonzero()
     if len(wrong):
         raise ValueError(
-            f"statuses[{wrong[0]}] is {statuses[wrong[0]]}, but a status is 0 (unchanged), 1 (modified) or "
-            f"2 (erased); {len(wrong)} of {len(statuses)} are not"
+            f"statuses[{wrong[0]}] is {statuses[wrong[0]]}, but a status is 0 (unchanged), 1 (modified), "
+            f"2 (erased) or 3 (the end of a first delta); {len(wrong)} of {len(statuses)} are not"
         )
 
 

@@ -26,14 +26,14 @@ class WholeExport(Job[ExportData]):
         super().__init__("MapTensor.export", kind="MapTensor.export")
         self._table: SparseTable | None = table  # until it is settled whether the data arrived
         self._calls = calls
-        self._reset_keys: list[Keys] = []
+        self._reset_keys: list[tuple[Keys, bool]] = []  # the arguments of `mark_unexported`
 
     async def run(self, table: SparseTable, incremental: bool, pipeline: Pipeline) -> ExportData:
         reset_keys = self._reset_keys
         snapshot = Snapshot(table, incremental)
         data = await snapshot.read(pipeline, 0, snapshot.length)
         table.mark_exported(await snapshot.end_period(pipeline))
-        reset_keys.append(snapshot.changed_keys)
+        reset_keys.append((snapshot.changed_keys, snapshot.had_unnoted_erasures))
         return data
 
     def cancel(self) -> bool:
@@ -52,9 +52,9 @@ class WholeExport(Job[ExportData]):
         return super().collect()
 
 
-async def _undo(table: SparseTable, reset_keys: list[Keys], pipeline: Pipeline) -> None:
+async def _undo(table: SparseTable, reset_keys: list[tuple[Keys, bool]], pipeline: Pipeline) -> None:
     while reset_keys:
-        await table.mark_unexported(reset_keys.pop())
+        await table.mark_unexported(*reset_keys.pop())
 
 
 @final

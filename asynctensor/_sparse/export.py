@@ -10,7 +10,7 @@ from asynctensor._engine.region import region_of_array
 from asynctensor._engine.row_moves import gather
 from asynctensor._sparse.growing import GrowingArray
 from asynctensor._sparse.index import ABSENT, Keys, Positions
-from asynctensor._sparse.table import ERASED, MODIFIED, SparseTable
+from asynctensor._sparse.table import COMPLETE, ERASED, MODIFIED, SparseTable
 
 
 class ExportData(NamedTuple):
@@ -21,7 +21,8 @@ class ExportData(NamedTuple):
     Attributes:
         keys: The keys.
         values: The row of each key. An erased key's row is zeros.
-        statuses: For each key, 0 if it is unchanged, 1 if it is modified and 2 if it is erased.
+        statuses: For each key, 0 if it is unchanged, 1 if it is modified and 2 if it is erased. The first delta
+            of a table that was saved may end with an entry of status 3, which is no key and is meant for ``update``.
 
     Example:
         >>> keys, values, statuses = at.MapTensor("int64", "float32", 4).export().result()
@@ -45,13 +46,15 @@ class Snapshot:
         self._expired = table.expired(live)
         remains = live.is_used()
         remains[self._expired] = False
-        modified = np.flatnonzero(remains & table.is_modified())
+        self.had_unnoted_erasures = table.has_unnoted_erasures
+        modified = np.flatnonzero(remains if self.had_unnoted_erasures else remains & table.is_modified())
         self._positions = modified if incremental else np.flatnonzero(remains)  # in rising order
         erased = table.erased["keys"][table.erased.used()]
-        if table.may_have_replicas:
-            erased = np.concatenate([erased, live["keys"][self._expired]])
-        self.changed_keys: Keys = np.concatenate([live["keys"][modified], erased])
+        self.changed_keys: Keys = np.concatenate([live["keys"][modified], erased, live["keys"][self._expired]])
         self._keys = self.changed_keys if incremental else live["keys"][self._positions]
+        self._is_complete = incremental and self.had_unnoted_erasures
+        if self._is_complete:
+            self._keys = np.append(self._keys, table.origin)
         self.length = len(self._keys)
         self.delivered = 0  # rows before this one will not be read again
         self._aside = GrowingArray(np.uint8, (table.options.row_bytes,))
@@ -60,6 +63,7 @@ class Snapshot:
 
     async def end_period(self, pipeline: Pipeline) -> int:
         """Evict what was found expired, before any other call. Gives the period that this export covers."""
+        self._table.may_have_replicas = True
         await self._table.remove_expired(pipeline, self._expired)
         return self._table.end_period()
 
@@ -90,6 +94,8 @@ class Snapshot:
         statuses = np.full(len(keys), ERASED, np.int32)
         live = values[: len(positions)]
         statuses[: len(positions)] = MODIFIED
+        if self._is_complete and stop >= self.length:
+            statuses[-1] = COMPLETE
         values[len(positions) :].view(np.uint8)[...] = 0
         await table.read(pipeline, positions, live)
         if self._aside_at is not None and live.size:

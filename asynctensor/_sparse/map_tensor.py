@@ -270,7 +270,7 @@ class MapTensor:
         Raises:
             TypeError: ``data`` is not three arrays.
             MismatchError: A dtype or a shape does not fit the table.
-            ValueError: A status is not 0, 1 or 2. Statuses that cannot be checked at once fail the transfer instead.
+            ValueError: A status is not from 0 to 3. Statuses that cannot be checked at once fail the transfer instead.
 
         Example:
             >>> replica = at.MapTensor(table.key_dtype, table.value_dtype, table.value_shape)

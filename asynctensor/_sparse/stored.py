@@ -5,6 +5,7 @@ Positions are kept exactly, so a table that is rebuilt goes on as the original w
 """
 
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ _OPTIONS = (
     "refresh_on_read",
     "seed",
 )
+_ORIGINS = 2**31  # an origin travels as a key, which may be an int32
 _COUNTERS = {"clock": 2**63, "period": 2**32, "exported": 2**32}  # with their bounds
 
 
@@ -64,6 +66,8 @@ class History:
     async def state(self, pipeline: Pipeline, previous: Mapping[str, Any]) -> dict[str, Any]:
         table = self._table
         tables = _key_tables(self._table)
+        if not table.origin and not table.may_have_replicas:
+            table.origin = 1 + secrets.randbelow(_ORIGINS - 1)
         changes = self._changes_after(previous)
         if changes is None:
             state = {"parts": 1, "delta_rows": 0}
@@ -123,6 +127,8 @@ def _plain_values(table: SparseTable) -> dict[str, Any]:
         "value_shape": ",".join(map(str, options.value_shape)),
         "default_value": np.complex128(default) if isinstance(default, complex) else default,
         "may_have_replicas": table.may_have_replicas,
+        "origin": table.origin,
+        "has_unnoted_erasures": table.has_unnoted_erasures,
         "on_device": not table.rows.place.is_host,
         **{name: getattr(table, name) for name in _COUNTERS},
     }
@@ -144,10 +150,14 @@ def rebuilt(state: Mapping[str, Any], place: Place) -> tuple[SparseTable, list[S
         for name, bound in _COUNTERS.items():
             setattr(table, name, _number(state, name, 0, bound))
         table.may_have_replicas = state.get("may_have_replicas") is not False  # release 0.1 did not note it
+        table.origin = _number(state, "origin", 0, _ORIGINS) if "origin" in state else 0
+        table.has_unnoted_erasures = state.get("has_unnoted_erasures") is True
         _number(state, "delta_rows", 0, 2**63)
         parts = range(_number(state, "parts", 1, len(state)))
         rows = [each for part in parts for each in _apply_part(table, state, part)]
         _check_whole(table)
+        if table.origin and not table.exported:
+            table.loaded_period = table.end_period()
     except (TypeError, ValueError, OverflowError) as error:
         if isinstance(error, AsyncTensorError):
             raise

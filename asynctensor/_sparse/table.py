@@ -23,6 +23,7 @@ from asynctensor._sparse.options import Options
 from asynctensor._sparse.rows import RowMemory
 
 UNCHANGED, MODIFIED, ERASED = 0, 1, 2
+COMPLETE = 3  # ends a delta that lists every live key in place of the erasures. Its key is the table's `origin`
 _IMPORTED = 0  # as a period: before every export
 
 
@@ -45,7 +46,11 @@ class SparseTable:
         self.clock = 0
         self.period = 1
         self.exported = 0
-        self.may_have_replicas = False  # until the first export or import, nobody needs to learn of an erasure
+        self.may_have_replicas = False  # until the first export or import, erasures are not noted
+        # A saved copy may become a replica before that. These three let the first delta bring it up to date.
+        self.origin = 0  # drawn at the first save, and the same in all that are loaded from it
+        self.has_unnoted_erasures = False
+        self.loaded_period = 0  # keys up to this period came with the file
 
     async def get(self, pipeline: Pipeline, keys: Keys, out: Region, *, insert: bool) -> None:
         positions = self.live.find(keys)
@@ -101,7 +106,10 @@ class SparseTable:
         self.clock += 1
 
     async def update(self, pipeline: Pipeline, keys: Keys, values: Region, statuses: npt.NDArray[Any]) -> None:
-        chosen = distinct(keys)[0]
+        is_end = statuses == COMPLETE
+        is_complete = self.origin in keys[is_end]
+        (chosen,) = (~is_end).nonzero()
+        chosen = chosen.take(distinct(keys.take(chosen))[0])
         is_erased = statuses.take(chosen) == ERASED
         gone = keys.take(chosen[is_erased])
         chosen = chosen[~is_erased]
@@ -111,6 +119,9 @@ class SparseTable:
         self.may_have_replicas = True
         self.live.discard(gone)
         self.pending.discard(gone)
+        if is_complete:  # each key that its source still has is imported by now
+            periods = self.live["periods"]
+            self.live.remove(self.live.used((periods != _IMPORTED) & (periods <= self.loaded_period)))
 
     async def _write(
         self,
@@ -208,6 +219,8 @@ class SparseTable:
         pipeline.job.check()
         self.erased.add(self.live["keys"][noted], periods=self.period)
         self.live.remove(positions)
+        if self.origin and len(noted) < len(positions):
+            self.has_unnoted_erasures = True
 
     def is_modified(self) -> npt.NDArray[np.bool_]:
         """By position."""
@@ -215,21 +228,22 @@ class SparseTable:
         return modified
 
     def end_period(self) -> int:
-        self.may_have_replicas = True
         self.period += 1
         return self.period - 1
 
     def mark_exported(self, period: int) -> None:
         """The caller has all the changes up to the end of that period."""
         self.exported = max(self.exported, period)
+        self.has_unnoted_erasures = False
         delivered = self.erased.used(self.erased["periods"] <= period)
         if len(delivered) == self.erased.count:
             self.erased.clear()
         else:
             self.erased.remove(delivered)
 
-    async def mark_unexported(self, keys: Keys) -> None:
+    async def mark_unexported(self, keys: Keys, had_unnoted_erasures: bool) -> None:
         """For the distinct keys of an export that did not reach the caller after all."""
+        self.has_unnoted_erasures |= had_unnoted_erasures
         positions = self.live.find(keys)
         gone = keys[positions == ABSENT]
         gone = gone[self.erased.find(gone) == ABSENT]

@@ -38,3 +38,41 @@ def test_a_compacted_table_still_tells_the_replica_of_erasures():
     compacted.erase([1])
     replica.update(compacted.export(incremental=True).result())
     assert replica.keys().result().tolist() == [2]
+
+
+def keys_of(table):
+    return sorted(table.keys().result().tolist())
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_the_first_delta_updates_a_replica_that_was_loaded_from_a_file(rows, resumed):
+    table, stranger = (at.MapTensor("int32", "float32", 1) for _ in range(2))
+    table.get([1, 2, 3])
+    stranger.get([8])
+    replica, fork, stranger = (at.load(stored(each)).result() for each in (table, table, stranger))
+    fork.get([9])
+    table.erase([1])
+    table.get([4])
+    if resumed:
+        table = at.load(stored(table)).result()
+    next(table.export_slices(incremental=True, rows=1))  # abandoned
+    for data, _ in table.export_slices(incremental=True, rows=rows):
+        for each in (replica, fork, stranger):
+            each.update(data).result()
+        assert {2, 3} <= set(keys_of(replica))
+    assert (keys_of(replica), keys_of(fork), keys_of(stranger)) == ([2, 3, 4], [2, 3, 4, 9], [2, 3, 4, 8])
+    assert replica.get([2, 3, 4]).result().tolist() == table.get([2, 3, 4]).result().tolist()
+    assert len(table.export(incremental=True).result().keys) == 0
+
+
+def test_a_cancelled_first_delta_loses_no_erasure():
+    table = at.MapTensor("int64", "float32", 1)
+    table.get([1, 2])
+    replica = at.load(stored(table)).result()
+    table.erase([1, 2])
+    export = table.export(incremental=True)
+    table.keys().result()
+    export.cancel()
+    replica.update(table.export(incremental=True).result()).result()
+    assert keys_of(replica) == []

@@ -26,7 +26,7 @@ TWO, ROWS = ids(1, 5), rows_of([0, 0])
         ("put", [TWO, np.zeros((2, 2))], at.MismatchError, "float64, but this table's are float32"),
         ("put", [TWO, 0.0], TypeError, "values must be an array, not a float"),
         ("update", [(TWO, ROWS, np.int32([1]))], at.MismatchError, "shape (1,), but keys have shape (2,)"),
-        ("update", [(TWO, ROWS, np.int32([2, 3]))], ValueError, "statuses[1] is 3"),
+        ("update", [(TWO, ROWS, np.int32([2, 4]))], ValueError, "statuses[1] is 4"),
         ("update", [(TWO, ROWS, np.int8([-1, -1]))], ValueError, "2 of 2"),
         ("update", [(TWO, ROWS, np.float32([1, 1]))], at.MismatchError, "statuses have dtype float32"),
         ("update", [(TWO, ROWS)], TypeError, "tuple of length 2"),

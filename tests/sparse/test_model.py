@@ -68,10 +68,10 @@ class Model:
             del self.counts[key]
 
     def begin_export(self, incremental):
+        self.is_shared = True
         self.evict()
         listed = {key: status for key, (status, _) in self.changes.items()} if incremental else self.rows
         self.now += 1
-        self.is_shared = True
         return {key: (1, self.rows[key]) if key in self.rows else (2, ZEROS) for key in listed}, self.now
 
     def end_export(self, began):

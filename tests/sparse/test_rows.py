@@ -159,7 +159,7 @@ async def test_a_key_expires_after_more_puts_than_the_limit(refresh, left):
     await m.get([1])
     await m.put(ids(2), rows_of([2]))
     assert len(m) == 2
-    assert delta(m) == dict.fromkeys(left, 1)
+    assert delta(m) == {1: 1 if refresh else 2, 2: 1}
     assert (await m.keys()).tolist() == left
 
 
