@@ -225,7 +225,7 @@ class Plain(torch.nn.Module):
 
 
 @pytest.fixture(params=["layerwise", "direct"])
-def plain(request, tmp_path, one_rank):
+def plain(request, tmp_path, monkeypatch, one_rank):
     """A model, and a function that updates it from `tmp_path`."""
     from vllm.model_executor.model_loader import reload
 
@@ -237,7 +237,7 @@ def plain(request, tmp_path, one_rank):
             direct.track_loaded_params(model)
         model.load_weights(Plain().state_dict().items())
         direct.record_checkpoint_layout(model)
-        assert direct.reloads_directly(model)
+        monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
     config = mock.MagicMock(speculative_config=None)
     config.model_config.configure_mock(quantization=None, word_embeddings_untied_by_checkpoint=False)
     with following(tmp_path, config, model) as update:

@@ -107,7 +107,7 @@ def encode(old: Bits, new: Bits) -> tuple[int, int, bytes | None] | None:
     for words in (gaps, folded):
         for plane in words.view(np.uint8).reshape(elements, -1).T:
             # A block for each plane, and so a code of its own, since their statistics differ.
-            parts += [frame.compress(np.ascontiguousarray(plane)), frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
+            parts += [frame.compress(plane.copy().data), frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
     data = b"".join([*parts, frame.flush()])
     return (elements, check, data) if len(data) < _MOST_WORTHWHILE * new.nbytes else (0, 0, None)
 
