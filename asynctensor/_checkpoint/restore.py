@@ -70,6 +70,8 @@ class Restore:
     async def _run(self, pipeline: Pipeline) -> tuple[int, Any]:
         job = pipeline.job
         search = self._search
+        if self._together.peers.size > 1:  # another rank's call may have failed
+            await call(unbounded, self._together.peers.agree)
         candidates = await self._on_first(search.candidates)
         while True:
             commit = search.choose(candidates)

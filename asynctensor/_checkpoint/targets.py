@@ -43,6 +43,7 @@ class Targets:
         self._required: set[str] = set()  # those of them that the step must fill
         self._offered: dict[str, Array] = {}  # the others that are tensors
         self._replaceable: set[str] = set()  # arrays of other frameworks, which DCP takes for values of any shape
+        self._numbered: set[str] = set()  # the entries of optimizers' states that go by a parameter's position
         self._addresses: set[int] = set()  # of the tensors that are filled in place
         self._updated: set[int] = set()  # the ids of containers of `out`
         self._has_text_keys = False
@@ -59,9 +60,12 @@ class Targets:
             self.options = dataclasses.replace(self.options, out=arrays, spare=spare)
 
     def names(self) -> set[str]:
-        """Those of all that `out` or `like` has, with the objects' states."""
+        """Those of all that `out` or `like` has, with the objects' states.
+
+        An optimizer's numbered entries are left out, so that it never asks for one that only another rank saved.
+        """
         tree = self._given.like if self._given.out is None else self._fresh
-        return {name for name, _ in nodes(flatten(tree, is_array).skeleton)}
+        return {name for name, _ in nodes(flatten(tree, is_array).skeleton) if name not in self._numbered}
 
     def _note_holder(self, name: str | None, holder: Any) -> Tree:
         torch = sys.modules.get("torch")
@@ -78,7 +82,10 @@ class Targets:
         elif torch is not None and isinstance(holder, torch.optim.Optimizer) and "param_groups" in state:
             for group, saved in zip(holder.param_groups, state["param_groups"], strict=False):
                 for parameter, key in zip(group["params"], saved["params"], strict=False):
-                    self.patterns.parameters[child_name(child_name(name, "state"), key)] = Pattern.of(parameter)
+                    entry = child_name(child_name(name, "state"), key)
+                    self.patterns.parameters[entry] = Pattern.of(parameter)
+                    if isinstance(key, int):
+                        self._numbered.add(entry)
         replace_leaves(state, lambda inner, leaf: self._note_inside(name, inner, leaf))
         return state
 

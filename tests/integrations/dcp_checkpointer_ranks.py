@@ -18,7 +18,7 @@ from asynctensor._io.read import tree
 from asynctensor._stores.local.sink import LocalSink
 from asynctensor.integrations.dcp import Checkpointer
 from asynctensor.integrations.dcp._steps import StepWriter
-from tests.integrations import dtensor_ranks, forked
+from tests.integrations import dtensor_ranks, forked, stored_ranks
 from tests.support import eventually
 from tests.training.helpers import no_space
 
@@ -96,6 +96,31 @@ def each_rank_gets_its_own(root):
             checkpointer.restore().result()
 
 
+def a_rollback_takes_no_moments_of_another_rank(root):
+    experts = [torch.nn.Parameter(torch.ones(2)) for _ in range(2)]
+    optimizer = torch.optim.Adam(experts)
+    with Checkpointer(root) as checkpointer:
+        for step, used in enumerate([experts[dist.get_rank()], sum(experts)]):
+            used.sum().backward()
+            optimizer.step()
+            checkpointer.save(step, {"optimizer": optimizer}).result()
+        checkpointer.restore(0, out={"optimizer": optimizer}).result()
+    assert list(optimizer.state_dict()["state"]) == [dist.get_rank()]
+
+
+def a_call_that_fails_on_one_rank_keeps_the_ranks_in_step(root):
+    whole = {"model": torch.nn.Linear(2, 2)}
+    mirror = Checkpointer(f"{root}/mirror")
+    with Checkpointer(f"{root}/run", mirror=mirror) as checkpointer:
+        with on_second_rank(whole["model"], "state_dict"), pytest.raises(OSError, match="No space"):
+            checkpointer.save(1, whole).result().result()
+        checkpointer.save(2, whole).result().result()
+        with on_second_rank(whole["model"], "state_dict"), pytest.raises(OSError, match="No space"):
+            checkpointer.restore(out=whole).result()
+        assert checkpointer.restore(out=whole).result()[0] == 2
+    assert mirror.steps() == [2]
+
+
 def the_stages_of_a_pipeline_stay_apart(root):
     rank = dist.get_rank()
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "shard"))["shard"]
@@ -144,6 +169,9 @@ def run(folder, made_before_the_group):
     failures_reach_every_rank(f"{folder}/run")
     closing_frees_the_group(f"{folder}/run")
     each_rank_gets_its_own(f"{folder}/own")
+    stored_ranks.check_own()
+    a_rollback_takes_no_moments_of_another_rank(f"{folder}/rollback")
+    a_call_that_fails_on_one_rank_keeps_the_ranks_in_step(f"{folder}/declined")
     the_stages_of_a_pipeline_stay_apart(f"{folder}/stages")
     replicas_are_read_once(f"{folder}/replicas")
     damage_that_one_rank_reads_sends_all_back(f"{folder}/damaged")

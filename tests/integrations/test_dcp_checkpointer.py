@@ -11,6 +11,7 @@ import asynctensor as at
 from asynctensor._background import DcpFolder
 from asynctensor._formats.checkpoint import dcp_metadata
 from asynctensor.integrations.dcp import Checkpointer, Reader, Writer
+from tests.integrations import stored_ranks
 from tests.support import ONE_THREAD, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -141,6 +142,17 @@ def test_the_writer_takes_the_tensor_subclasses_that_stock_dcp_does(tmp_path):
 def test_what_one_rank_meets_all_ranks_get(tmp_path):
     command = [sys.executable, "-m", "tests.integrations.dcp_checkpointer_ranks", tmp_path]
     subprocess.run(command, cwd=ROOT, env=os.environ | ONE_THREAD, check=True)
+
+
+@pytest.mark.parametrize("kind", [Checkpointer, at.Checkpointer])
+def test_the_stored_step_of_two_ranks_opens_in_one_process(kind):
+    first = stored_ranks.sample(0) | {"sharded": stored_ranks.WHOLE}
+    with kind(stored_ranks.SAMPLE) as checkpointer:
+        assert checkpointer.metrics(7) == {"loss": 0.5}
+        assert repr(checkpointer.restore(per_rank="first").result()) == repr((7, first))
+        assert repr(at.load(checkpointer.path(7)).result()) == repr(first)
+        with pytest.raises(at.MismatchError, match=r"'data\.position', 'data\.seen', 'random'"):
+            checkpointer.restore().result()
 
 
 def test_a_save_by_pytorchs_writer_is_never_passed_over_for_ours(tmp_path):

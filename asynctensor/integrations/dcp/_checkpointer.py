@@ -8,11 +8,13 @@ A save is one job on every rank, which goes through these collective steps on th
 4. `dcp.save` writes the tensors. The first rank writes the step's note, checks the lock, and commits.
 5. The first rank confirms the commit, and removes the steps that have expired.
 
-Every rank gets the failure of any rank, so they all leave the same step.
+Every rank gets the failure of any rank, so they all leave the same step. A rank whose call fails before it has a job
+raises at once, and leaves a job that only tells the others.
 """
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -112,12 +114,24 @@ class Checkpointer(BaseCheckpointer):
             ValueError: ``step`` is out of range, or ``metrics`` lacks the one that ``best_by`` names.
             BlockingIOError: Another Checkpointer is saving to the root. The second transfer raises this.
         """
+        ranks = self._ranks()
+        try:
+            return self._start_save(ranks, step, state, metrics, changed_by)
+        except Exception as error:
+            if ranks.size > 1:
+                label = f"a checkpoint in {self._root.name}"
+                decline = partial(_decline_save, ranks, error)
+                self._mirrored(partial(self._writer.save_together, label, {}, StateParts(), decline))
+            raise
+
+    def _start_save(
+        self, ranks: Ranks, step: int, state: Tree, metrics: Mapping[str, float] | None, changed_by: object
+    ) -> Transfer[Transfer[None]]:
         step = checked_step(step)
         save = DistributedSave(self._keeper, step, self._keeper.retention.checked_metrics(metrics))
         state = with_states(state, ARRAY_TYPES)
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, as for dcp.save, not a {type(state).__name__}")
-        ranks = self._ranks()
         parts = StateParts()
         writer = StepWriter(ranks, save, self.path(step), self._storage_options)
         write = partial(_save, ranks, step, save, writer, parts.on_device)
@@ -179,27 +193,33 @@ class Checkpointer(BaseCheckpointer):
             MismatchError: The step does not fit ``out`` or ``like``, a key matches nothing, or ``per_rank`` is
                 ``"own"`` and values differed between another number of ranks.
         """
-        search = self._search(step, fallback)
-        options = ReadOptions(
-            place=place,
-            framework=framework,
-            out=out,
-            like=like,
-            keys=keys,
-            rename=rename,
-            slices=slices,
-            strict=strict,
-            missing=missing,
-            dtype=dtype,
-            cast=cast,
-            verify=verify,
-            keeps_host_arrays=True,
-            allocates_rest=True,
-            fills_shards=True,
-        )
-        plugin = DcpPlugin(self._ranks(), verify)
-        restore = Restore(search, options, per_rank, plugin)
-        return self._writer.read_together(f"the restore from {self._root.name}", "restore", restore.launch, progress)
+        ranks = self._ranks()
+        label = f"the restore from {self._root.name}"
+        try:
+            search = self._search(step, fallback)
+            options = ReadOptions(
+                place=place,
+                framework=framework,
+                out=out,
+                like=like,
+                keys=keys,
+                rename=rename,
+                slices=slices,
+                strict=strict,
+                missing=missing,
+                dtype=dtype,
+                cast=cast,
+                verify=verify,
+                keeps_host_arrays=True,
+                allocates_rest=True,
+                fills_shards=True,
+            )
+            restore = Restore(search, options, per_rank, DcpPlugin(ranks, verify))
+        except Exception as error:
+            if ranks.size > 1:
+                self._writer.submit_together(label, "restore", partial(_decline, ranks, error))
+            raise
+        return self._writer.read_together(label, "restore", restore.launch, progress)
 
     def delete(self, step: int) -> Transfer[None]:
         """Start to remove a step, after the saves so far.
@@ -258,3 +278,13 @@ def _save(ranks: Ranks, step: int, save: DistributedSave, writer: StepWriter, on
             save.abandon()
         raise
     ranks.on_first(save.finish)
+
+
+def _decline_save(ranks: Ranks, error: Exception, turn: Turn) -> None:
+    turn.begin(ranks)
+    _decline(ranks, error, turn)
+
+
+def _decline(ranks: Ranks, error: Exception, _: Turn) -> None:
+    with suppress(Exception):  # this rank's call has raised it
+        ranks.agree(error)
