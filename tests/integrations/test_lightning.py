@@ -237,6 +237,27 @@ def test_only_a_save_that_nobody_looks_at_is_left_to_the_background(tmp_path, di
     assert set(found) == {reader is not None}
 
 
+def test_a_requeue_that_interrupts_model_checkpoint_finds_its_file(tmp_path, disk, monkeypatch):
+    found = []
+
+    def scontrol(command):
+        found.append((tmp_path / "hpc_ckpt_1.ckpt").exists())
+        return 0
+
+    class Signal(lightning.Callback):
+        def on_train_start(self, trainer, _):
+            # Lightning's handler runs on top of the hook's frame, as when the signal arrives there.
+            handler = functools.partial(trainer._signal_connector._slurm_sigusr_handler_fn, signal.SIGUSR1)
+            monkeypatch.setattr(saver, "_should_skip_saving_checkpoint", handler)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", scontrol)
+    saver = ModelCheckpoint(tmp_path)
+    fit(Model(0), 1, [Signal(), saver])
+    assert found[0]
+
+
 def test_model_checkpoint_does_not_reuse_the_name_of_a_file_being_written(tmp_path, disk):
     fit(Model(0), 3, [ModelCheckpoint(tmp_path, "best", monitor="score", save_top_k=3)])
     epochs = {file.name: at.load(file).result()["epoch"] for file in tmp_path.iterdir()}

@@ -25,6 +25,8 @@ _PATH_ATTRIBUTES = ("best_model_path", "last_model_path", "kth_best_model_path",
 def unwatched_saver(caller: FrameType) -> ModelCheckpoint | None:
     """Give the callback whose routine save this is, unless other code may use the file as soon as the call returns."""
     for frame in _frames_of_lightning(caller):
+        if frame.f_globals["__name__"].endswith(".signal_connector"):  # the frames above are those that it interrupted
+            return None
         if frame.f_code.co_name in _SCHEDULED_HOOKS and type(frame.f_locals.get("self")) is ModelCheckpoint:
             callback, trainer = frame.f_locals["self"], frame.f_locals["trainer"]
             if callback.save_last == "link" or _is_ending(trainer) or any(map(_has_own_hook, trainer.loggers)):
