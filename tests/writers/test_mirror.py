@@ -105,6 +105,25 @@ def test_a_step_that_is_replaced_or_deleted_during_its_copy(kind, tmp_path, monk
     assert files(mirror.path(1)) == files(ckpt.path(1))
 
 
+def test_the_latest_step_is_copied_in_place_of_a_deleted_one(kind, tmp_path, monkeypatch):
+    mirror = kind(tmp_path / "mirror")
+    with kind(tmp_path / "run", mirror=mirror) as ckpt, copies_held(monkeypatch) as (reached, _):
+        save(ckpt, 1)
+        assert reached.wait(60)
+        save(ckpt, 2, 3)
+        ckpt.delete(3).result()
+    assert mirror.steps() == [1, 2]
+
+
+def test_an_older_step_that_is_copied_in_does_not_displace_the_last(kind, tmp_path):
+    mirror = kind(tmp_path / "mirror")
+    with kind(tmp_path / "old") as old, kind(tmp_path / "run", mirror=mirror, mirror_every=10) as ckpt:
+        save(old, 1)
+        save(ckpt, 5)
+        old.copy(1, ckpt).result()
+    assert mirror.steps() == [5]
+
+
 def test_an_absent_bucket_costs_no_save_and_is_reported(kind, tmp_path, folder, proxy, caplog):
     mirror = kind(folder, storage_options=proxy.options)
     with kind(tmp_path, keep=1, mirror=mirror, mirror_every=2) as ckpt:
@@ -114,7 +133,11 @@ def test_an_absent_bucket_costs_no_save_and_is_reported(kind, tmp_path, folder, 
             mirror.wait().result()
         assert "step 2 is saved, but could not be copied" in caplog.text
         with pytest.warns(RuntimeWarning, match="mirror cannot be listed"):
-            assert restored(ckpt) == 3
+            assert restored(ckpt, 3) == ckpt.restore(fallback=True).result()[0] == ckpt.steps()[-1] == 3
+        with pytest.raises(PermissionError):  # the mirror may have a newer step
+            ckpt.restore().result()
+        with pytest.raises(PermissionError), pytest.warns(RuntimeWarning):  # or this one
+            ckpt.restore(1).result()
         with pytest.raises(PermissionError):  # and not NoCheckpoint
             kind(tmp_path / "empty", mirror=mirror).restore().result()
         save(ckpt, 5)
@@ -126,6 +149,14 @@ def test_an_absent_bucket_costs_no_save_and_is_reported(kind, tmp_path, folder, 
         proxy.meddle = lambda request: Reply(403)
         save(ckpt, 8)
     assert kind(tmp_path).steps() == [8]
+
+
+def test_a_missing_bucket_is_not_an_empty_mirror(tmp_path, s3):
+    ckpt = at.Checkpointer(tmp_path, mirror=at.Checkpointer("s3://misspelt/run", storage_options=s3.options))
+    for call in (ckpt.steps, lambda: ckpt.restore().result()):
+        with pytest.raises(FileNotFoundError, match="misspelt") as raised:
+            call()
+        assert not isinstance(raised.value, at.NoCheckpoint)
 
 
 def test_restore_takes_the_newest_intact_step_of_the_two(kind, tmp_path):

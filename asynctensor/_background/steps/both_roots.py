@@ -9,6 +9,8 @@ from asynctensor._background.steps.directory import StepDirectory
 from asynctensor._background.steps.keeper import StepKeeper
 from asynctensor._background.steps.layouts import Commit
 from asynctensor._background.steps.search import Search, Wanted
+from asynctensor._errors import NoCheckpoint
+from asynctensor._stores.remote.path import BucketPath
 
 
 def _unmarked(commit: Commit) -> Commit:
@@ -16,28 +18,45 @@ def _unmarked(commit: Commit) -> Commit:
 
 
 class BothRoots(StepDirectory):
-    def __init__(self, own: StepDirectory, mirror: StepDirectory) -> None:
+    """If the mirror cannot be listed, the own root's steps count alone, unless it `needs_mirror` or has none."""
+
+    def __init__(self, own: StepDirectory, mirror: StepDirectory, *, needs_mirror: bool = False) -> None:
         super().__init__(own.location)
         self.name = f"{own.name} or its mirror {mirror.name}"
         self.pool = own.pool if mirror.is_local else mirror.pool
         self.in_mirror: list[Commit] = []  # at the latest listing
         self._own = own
         self._mirror = mirror
+        self._needs_mirror = needs_mirror
+        self._failure: OSError | None = None  # of the latest listing
 
     def root_of(self, commit: Commit) -> StepDirectory:
         return self._mirror if commit.is_mirrored else self._own
 
     def commits(self) -> list[Commit]:
         own = self._own.commits()
+        self._failure = None
         try:
             self.in_mirror = self._mirror.commits()
+            if not self.in_mirror and isinstance(self._mirror.location, BucketPath):
+                self._mirror.location.check_bucket_exists()  # no failed save would reveal a wrong name
         except OSError as error:
-            if not own:  # the root would seem empty, which a program takes as leave to start afresh
+            if self._needs_mirror or not own:  # a root that seems empty is leave to start afresh
+                error.add_note(f"The mirror {self._mirror.name} may have steps that {self._own.name} lacks.")
                 raise
+            self._failure = error
             message = f"only the steps in {self._own.name} count, since its mirror cannot be listed: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             self.in_mirror = []
         return sorted(own + [commit._replace(is_mirrored=True) for commit in self.in_mirror])
+
+    def find(self, step: int | None, commits: list[Commit]) -> Commit:
+        try:
+            return super().find(step, commits)
+        except NoCheckpoint:
+            if self._failure is not None:  # the mirror may have it
+                raise self._failure from None
+            raise
 
     def metrics(self, step: int) -> dict[str, float]:
         commits = self.commits()
@@ -61,7 +80,9 @@ class MirroredSearch(Search):
 
     def __init__(self, keeper: StepKeeper, mirror: StepKeeper, wanted: Wanted, fallback: bool) -> None:
         super().__init__(keeper, wanted, fallback=True)
-        self.root = self._both = BothRoots(keeper.root, mirror.root)
+        # A run that went on from a stale local step would supersede the mirror's newer ones.
+        needs_mirror = wanted == "best" or (wanted is None and not fallback)
+        self.root = self._both = BothRoots(keeper.root, mirror.root, needs_mirror=needs_mirror)
         self._mirror = mirror
         self._may_go_back = fallback or wanted is None
 

@@ -112,7 +112,7 @@ class StepKeeper:
         self.lock = RootLock(root.location, LOCK_NAME, "Checkpointer", temporary=layout.removes_lock_file)
         self.layout = layout
         self.spared: list[int] = []  # the steps that are being copied, which any thread may add and remove
-        self.on_commit: Callable[[int], object] = lambda _: None  # it is told the step, before old ones go
+        self.on_commit: Callable[[int], object] = lambda _: None  # it is told the latest step, before old ones go
         self._is_scanned = False
         self._steps: dict[int, _KnownStep] = {}
         self._foreign: set[int] = set()  # folders that hold only files of the user's
@@ -209,7 +209,8 @@ class StepKeeper:
 
     def retire(self, newest: Commit, sizes: dict[str, int], metrics: dict[str, float]) -> None:
         """After a commit. A fault is only logged: the step is saved, and an error would cost the next save."""
-        self.on_commit(newest.step)
+        if all(known.commit <= newest for known in self._steps.values()):  # a step that was copied in may be older
+            self.on_commit(newest.step)
         for known in self._steps.values():
             if known.saves_since_look is not None:
                 known.saves_since_look += 1

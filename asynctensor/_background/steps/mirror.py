@@ -66,15 +66,22 @@ class Mirror:
         if stall.outcome.error is None:
             blocks_until(job_of(stall.outcome.result()).outcome)
         step = group.on_first(partial(self._take_due, number, is_last))
-        if step is None:
-            return
+        while step is not None:
+            try:
+                self._copy(step, group, is_last)
+            except NoCheckpoint:  # the program has deleted it, and the steps that were skipped for it have no copy
+                step = group.on_first(self._take_newest)
+            else:
+                return
+
+    def _copy(self, step: int, group: Group, is_last: bool) -> None:
         while self._jobs and self._jobs[0].outcome.done():
             self._jobs.popleft().mark_collected()
         may_pass = False
         try:
             copy_step(self._source.root, step, self._keeper, group, goes_on=True)
-        except NoCheckpoint:  # the program has deleted it
-            pass
+        except NoCheckpoint:
+            raise
         except Exception as error:
             may_pass = isinstance(error, OSError)
             if group.rank == 0:
@@ -111,6 +118,15 @@ class Mirror:
             step = self._due
             self._due = None
             return step
+
+    def _take_newest(self) -> int | None:
+        """Take the latest step in place of a deleted one, unless another is due by now."""
+        commits = [commit for commit in self._source.root.commits() if commit.layout is self._source.layout]
+        with self._lock:
+            if not commits or self._due is not None:
+                return None
+            self._source.spared.append(commits[-1].step)
+            return commits[-1].step
 
     def _give_back(self, step: int, *, tries_again: bool) -> None:
         with self._lock:
