@@ -307,6 +307,26 @@ def test_a_new_root_is_followed(plain, tmp_path):
     assert_holds(model, new)
 
 
+@pytest.mark.parametrize("wanted", [{}, {"version": 2, "exact": True}])
+def test_a_version_that_was_downloaded_from_a_replaced_root_is_not_served(plain, tmp_path, wanted):
+    model, update = plain
+    publish_plain(tmp_path, [1, 2])
+    fetches = []
+    fetch = at.Subscriber.fetch
+
+    def noted(*arguments):
+        fetches.append(fetch(*arguments))
+        return fetches[-1]
+
+    with mock.patch.object(at.Subscriber, "fetch", noted):
+        update(version=1, exact=True)
+    assert fetches[-1].result(60).version == 2
+    shutil.rmtree(tmp_path)
+    _, new = publish_plain(tmp_path, [7, 8])
+    update(**wanted, timeout=0)  # it need not wait for a version
+    assert_holds(model, new)
+
+
 def test_two_ranks_each_read_about_half_and_take_the_same_update(tiny, tmp_path):
     weights = {name: tensor + 1 for name, tensor in load_file(tiny / "model.safetensors").items()}
     with at.Publisher(tmp_path / "root") as publisher:

@@ -27,6 +27,7 @@ from asynctensor._trees.walk import flatten
 from asynctensor._types import Tree
 
 _FAILED = 2**62
+_LEAST_LOOKUP_SECONDS = 10.0  # a short timeout must not refuse a version that is in hand
 
 
 @dataclass
@@ -96,12 +97,17 @@ class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def _take(self, subscriber: "asynctensor.Subscriber", version: int, timeout: float | None) -> int:
         """Bring the host copy to this very version."""
-        if self._next.done() and _has_succeeded(self._next) and self._next.result().version == version:
-            fetching = self._next
-        else:
-            self._next.cancel()
-            fetching = subscriber.fetch(version)
+        fetching = self._next
+        is_downloaded = fetching.done() and _has_succeeded(fetching) and fetching.result().version == version
         try:
+            is_applied = is_downloaded and self._apply(subscriber, fetching.result())
+            fetching.cancel()
+            # Since that download, the version may have been withdrawn, or the root replaced.
+            fetching = subscriber.fetch(version)
+            if subscriber.version == version and timeout is not None:
+                timeout = max(timeout, _LEAST_LOOKUP_SECONDS)
+            if is_applied and fetching.result(timeout).nbytes == 0:
+                return version
             while not self._apply(subscriber, fetching.result(timeout)):
                 fetching = subscriber.fetch(version)
         finally:
