@@ -18,7 +18,7 @@ from asynctensor._devices.place import CPU
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.region import region_of_array
 from asynctensor._engine.regions import Regions, sizes_of
-from asynctensor._errors import ChecksumError, FormatError, NewerFormat
+from asynctensor._errors import ChecksumError, FormatError, MismatchError, NewerFormat
 from asynctensor._formats.limits import parse_json
 from asynctensor._formats.published import delta, manifest
 from asynctensor._formats.published.delta import Bits, Change, Hashes, Segments
@@ -146,8 +146,19 @@ class Download:
     def _followed_rows(self, table: Table, what: str) -> list[int]:
         if self._keys is None:
             return list(range(len(table.names)))
-        rows, _ = Selection(self._keys, None).choose(table.names, table.skeleton, what)
+        try:
+            rows, _ = Selection(self._keys, None).choose(table.names, table.skeleton, what)
+        except MismatchError as error:  # a later delta may add a plain value, so `check_keys` decides
+            keys = [key for key in self._keys if key not in error.missing]
+            rows, _ = Selection(keys, None).choose(table.names, table.skeleton, what)
         return list(rows.values())
+
+    def check_keys(self, target: State) -> None:
+        """Raise MismatchError if a key matches nothing in this version."""
+        if self._keys is not None:
+            table = replace(target.table, tree=target.skeleton)
+            what = f"version {target.manifest.number} in {self._root.name}"
+            Selection(self._keys, None).choose(table.names, table.skeleton, what)
 
     async def deltas(self, state: State, chain: Sequence[Manifest]) -> tuple[State, dict[int, list[Edit]]]:
         """Read the deltas that lead on from `state`. Gives where they lead, and each segment's edits, oldest first."""

@@ -125,6 +125,7 @@ class _Attempt:
         for group in split_rows([each.delta_bytes for each in deltas], chain[0].nbytes // _FOLDS):
             if group:
                 target = await self._fold(target, weights, pick(deltas, group))
+        self._download.check_keys(target)
         return Fetched(state, target, self._download.nbytes, weights, {})
 
     async def _read_full_copy(self, full: int) -> tuple[list[Manifest], State, Regions]:

@@ -118,10 +118,21 @@ def test_keys_fetch_only_their_part(tmp_path, place):
             assert update.changed == ["layers.1.w"]
             out = update.apply(out, place, rename=renumbered).result(60)
             assert_weights(out, stage(step))
-    with pytest.raises(at.MismatchError, match=r"version 1 in .* has nothing that matches 'layers\.7'"):
+    with pytest.raises(at.MismatchError, match=r"version 3 in .* has nothing that matches 'layers\.7'"):
         fetch(at.Subscriber(tmp_path, keys="layers.7"))
     with pytest.raises(TypeError, match="keys must be"):
         at.Subscriber(tmp_path, keys=[1])
+
+
+def test_a_key_may_name_a_value_that_came_after_the_full_copy(tmp_path):
+    weights = {"w": np.arange(1000), "other": np.ones(1000)}
+    with at.Publisher(tmp_path) as publisher:
+        publish(publisher, weights)
+        publish(publisher, weights | {"score": 0.5})
+    subscriber = at.Subscriber(tmp_path, keys=["w", "score"])
+    with pytest.raises(at.MismatchError, match=r"version 1 in .* has nothing that matches 'score'"):
+        fetch(subscriber, 1)
+    assert_weights(catch_up(subscriber), {"w": weights["w"], "score": 0.5})
 
 
 @pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16])
