@@ -1,10 +1,10 @@
 """Choose the tree that each rank gets from a step of many ranks. `dcp_state.py` has the terms.
 
 With as many ranks as were saved, each gets its own. Otherwise each gets the first's, which `per_rank` must allow if
-any value differed. Partial names go to the ranks whose `out` has them, so that a pipeline can be cut anew.
+any value differed. Partial names go to the ranks whose `out` has them, so that a pipeline can be cut anew. With as
+many ranks, that is done only if a rank needs a name that it did not save, since an object's entries come and go.
 """
 
-from collections.abc import Set
 from typing import Literal, NamedTuple, TypeAlias
 
 from asynctensor._errors import MismatchError
@@ -18,6 +18,11 @@ from asynctensor._types import Skeleton
 PerRank: TypeAlias = Literal["own", "first"]
 
 
+class Asked(NamedTuple):
+    names: frozenset[str]  # of all that a rank's `out` or `like` has, with the objects' states
+    needed: frozenset[str]  # those that lie outside the objects, or are parameters of modules
+
+
 class Choice(NamedTuple):
     rank: int  # whose values
     left_out: frozenset[str] | None = None  # of all the ranks' names. None stands for that rank's tree as it is
@@ -29,11 +34,11 @@ def checked_per_rank(per_rank: PerRank) -> PerRank:
     return per_rank
 
 
-def choose_trees(state: State, what: str, per_rank: PerRank, asked: list[Set[str]]) -> list[Choice]:
-    """On the first rank. `asked` has the names in each rank's `out`."""
+def choose_trees(state: State, what: str, per_rank: PerRank, asked: list[Asked]) -> list[Choice]:
+    """On the first rank. `asked` is by rank."""
     trees = Trees(state, what)
     union = trees.union()
-    wanted = {name for name in union.partial if any(name in each for each in asked)}
+    wanted = {name for name in union.partial if any(name in each.names for each in asked)}
     keeps_own = per_rank == "own" and len(asked) == len(state.ranks)
     if per_rank == "own" and not keeps_own:
         differing = [*union.differing, *(name for name in union.partial if name not in wanted)]
@@ -48,11 +53,11 @@ def choose_trees(state: State, what: str, per_rank: PerRank, asked: list[Set[str
     if not union.partial:
         return [Choice(rank) for rank in ranks]
     held = {rank: _names(trees.of_rank(rank)) for rank in set(ranks)}
-    if keeps_own and all(wanted.intersection(asked[rank]) <= held[rank] for rank in ranks):
+    if keeps_own and all(wanted.intersection(asked[rank].needed) <= held[rank] for rank in ranks):
         return [Choice(rank) for rank in ranks]
     choices = []
     for rank, own in zip(ranks, asked, strict=True):
-        unasked = [name for name in union.partial if name not in own]
+        unasked = [name for name in union.partial if name not in own.names]
         choices.append(Choice(rank, frozenset(name for name in unasked if name in wanted or name not in held[rank])))
     return choices
 

@@ -105,6 +105,7 @@ class Restore:
         pipeline.job.done_bytes = 0
         if contents is None:
             self._check_found(None, folder)
+            self._targets.set_aside_for(())
             self._targets.patterns.note_stored_shardings({})
             catalog = await step_folder.open_step(folder, step_folder.manifest_name(commit.serial), open_files)
         else:
@@ -113,17 +114,18 @@ class Restore:
             return await self._reader.read(pipeline, catalog)
 
     async def _open_distributed(self, job: Job[Any], folder: Location, contents: Contents) -> Catalog:
-        names = await call(unbounded, self._targets.names)
+        asked = await call(unbounded, self._targets.asked)
         if contents.state is None:
             part = Part.of_all_ranks(contents, folder.name)
         else:
             choose = partial(choose_trees, contents.state, folder.name, self._per_rank)
-            choice = await self._together.decide(frozenset(names), choose)
+            choice = await self._together.decide(asked, choose)
             part = await call(unbounded, chosen_part, contents, folder.name, choice)
         await call(unbounded, self._prepare, folder, part)
         catalog = await open_part(folder, part, open_files, job)
         if contents.state is None and self._options.out is not None:
             # DCP has pickled whatever it was given. What cannot be read matters only in the parts that `out` has.
+            names = asked.names
             unreadable = catalog.table.unreadable.items()
             catalog.table.unreadable = {name: kind for name, kind in unreadable if names.intersection(lineage(name))}
         return catalog
@@ -131,7 +133,7 @@ class Restore:
     def _prepare(self, folder: Location, part: Part) -> None:
         """Have DCP fill the tensors that were set aside, and narrow the rest to this rank's shards. It blocks."""
         targets = self._targets
-        aside = part.set_aside(targets.set_aside)
+        aside = part.set_aside(targets.set_aside_for(part.contents.items))
         self._check_found(aside.items, folder)
         if self._plugin is not None and aside.items:
             self._plugin.fill(folder, aside, part.given)

@@ -9,18 +9,21 @@ import copy
 import dataclasses
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from asynctensor._checkpoint.rank_trees import Asked
 from asynctensor._errors import MismatchError
+from asynctensor._formats.unreadable import lineage
 from asynctensor._interop.dtensors import local_of
 from asynctensor._interop.frameworks.registry import TORCH, framework_of, is_array
 from asynctensor._io.read.options import ReadOptions
 from asynctensor._io.read.patterns import Pattern, Patterns
 from asynctensor._runtime.settings import KIB
+from asynctensor._trees.composites import composite_tag
 from asynctensor._trees.stateful import is_stateful, items_of, load_into, replace_leaves, state_of
-from asynctensor._trees.walk import child_name, flatten, nodes, spelled
+from asynctensor._trees.walk import Opens, child_name, flatten, nodes, spelled
 from asynctensor._types import Array, Tree
 
 _LEAST_SPARE_BYTES = 64 * KIB  # arbitrary: a smaller tensor saves no memory worth having
@@ -30,7 +33,7 @@ class Targets:
     """Made on the caller's thread, where it takes the objects' fresh states.
 
     The arrays for which `is_set_aside` holds are left to the caller to fill. With `updates_out`, the dicts and lists of
-    `out` are given the step's items too.
+    `out` are given the step's items too, and keep the named values that it lacks.
     """
 
     def __init__(self, options: ReadOptions, is_set_aside: Callable[[Array], bool], *, updates_out: bool) -> None:
@@ -46,6 +49,10 @@ class Targets:
         self._numbered: set[str] = set()  # the entries of optimizers' states that go by a parameter's position
         self._addresses: set[int] = set()  # of the tensors that are filled in place
         self._updated: set[int] = set()  # the ids of containers of `out`
+        self._left: dict[int, list[str]] = {}  # by those ids, the keys that they keep although the step lacks them
+        self._subclasses: dict[str, Array] = {}  # the tensors that a step holds in parts
+        self._spare: set[str] = set()
+        self._excused: set[str] = set()  # those and the parts of set-aside subclasses; the reader has this very set
         self._has_text_keys = False
         self.patterns = Patterns()
         self.set_aside: dict[str, Array] = {}
@@ -55,17 +62,30 @@ class Targets:
         self.patterns.roots.update(map(spelled, items_of(options.out) or ()))
         self._streams = _current_streams() if self._states else []
         self.options = dataclasses.replace(options, patterns=self.patterns)
-        if self._states or self.set_aside or self._replaceable:
-            arrays, spare = self._arrays()
-            self.options = dataclasses.replace(self.options, out=arrays, spare=spare)
+        if self._states or self.set_aside or self._replaceable or self._subclasses:
+            arrays, self._spare = self._arrays()
+            self._excused.update(self._spare)
+            self.options = dataclasses.replace(self.options, out=arrays, spare=self._excused)
 
-    def names(self) -> set[str]:
-        """Those of all that `out` or `like` has, with the objects' states.
+    def asked(self) -> Asked:
+        """An optimizer's numbered entries are left out, so that it never asks for one that only another rank saved."""
+        if self._given.out is None:
+            names = _names_in(self._given.like)
+            return Asked(names, names)
+        names = _names_in(self._fresh) - self._numbered
+        needed = set(_names_in(replace_leaves(self._given.out, lambda _, leaf: leaf, lambda *_: None)))
+        needed.update(self._required)
+        for name, (holder, state) in self._states.items():
+            for inner in _wrapped_parameters(holder, state):
+                needed.update(lineage(child_name(name, inner)))
+        return Asked(names, names & needed)
 
-        An optimizer's numbered entries are left out, so that it never asks for one that only another rank saved.
-        """
-        tree = self._given.like if self._given.out is None else self._fresh
-        return {name for name, _ in nodes(flatten(tree, is_array).skeleton) if name not in self._numbered}
+    def set_aside_for(self, items: Container[str]) -> dict[str, Array]:
+        """What DCP is to fill from a step with these items. `dcp.save` stores a subclass as one item, not in parts."""
+        whole = {name: tensor for name, tensor in self._subclasses.items() if name in items}
+        self._excused.clear()
+        self._excused.update(self._spare, flatten(whole, is_array, opens=Opens.VALUES).names)
+        return self.set_aside | whole
 
     def _note_holder(self, name: str | None, holder: Any) -> Tree:
         torch = sys.modules.get("torch")
@@ -103,6 +123,8 @@ class Targets:
         if self._is_set_aside(leaf):
             self.set_aside[name or ""] = leaf
             return leaf
+        if self._updates_out and composite_tag(leaf):
+            self._subclasses[name or ""] = leaf
         self.patterns.by_name[name or ""] = Pattern.of(leaf)
         if name in self._inside and name not in self._required:
             self._offered[name or ""] = leaf
@@ -142,7 +164,8 @@ class Targets:
         self._has_text_keys = has_text_keys
         with _on_streams(self._streams):
             if not self._is_flat:
-                return self._loaded(self._given.out, state, None, self._updates_out)
+                loaded = self._loaded(self._given.out, state, None, self._updates_out)
+                return self._without_left(loaded) if self._left else loaded
             for name, (module, fresh) in self._states.items():
                 for key in fresh:
                     fresh[key] = state.get(child_name(name, key), fresh[key])
@@ -193,7 +216,24 @@ class Targets:
                 self._check_none_left(child, below)
         in_place = in_place and id(fresh) not in self._updated  # one empty dict may stand for several
         self._updated.add(id(fresh))
+        if in_place and isinstance(fresh, dict) and isinstance(stored, dict):
+            left = {key: child for key, child in own.items() if isinstance(key, str) and key not in items}
+            if left:
+                self._left[id(fresh)] = list(left)
+                items |= left
         return _in_container(fresh, stored, items, in_place)
+
+    def _without_left(self, node: Tree) -> Tree:
+        """The result has only what the step does, so it needs other containers than those of `out`."""
+        items = None if is_stateful(node) else items_of(node)
+        if items is None:
+            return node
+        left = self._left.get(id(node), ())
+        new = {key: self._without_left(child) for key, child in items.items() if key not in left}
+        if not left and all(new[key] is child for key, child in items.items()):
+            return node
+        empty = copy.copy(node) if isinstance(node, dict | list | tuple) else {}
+        return _in_container(node, empty, new, in_place=False)
 
     def _is_kept(self, fresh: Tree, name: str) -> bool:
         """Whether what the step lacks stays in the result."""
@@ -216,6 +256,29 @@ class Targets:
 
 def _is_module(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def _names_in(tree: Tree) -> frozenset[str]:
+    return frozenset(name for name, _ in nodes(flatten(tree, is_array).skeleton))
+
+
+def _wrapped_parameters(holder: object, state: Tree) -> list[str]:
+    """The names in `state` of the parameters of modules that `holder` has, as a wrapper of `get_state_dict` does."""
+    addresses: set[int | None] = set()
+    for value in getattr(holder, "__dict__", {}).values():
+        for module in filter(_is_module, value if isinstance(value, list | tuple) else [value]):
+            addresses.update(map(_address, module.parameters()))
+    addresses.discard(None)
+    if not addresses:
+        return []
+    _, names, tensors = flatten(state, lambda leaf: framework_of(leaf) is TORCH)
+    return [name for name, tensor in zip(names, tensors, strict=True) if _address(tensor) in addresses]
+
+
+def _address(tensor: Array) -> int | None:
+    if sys.modules["torch"].nn.parameter.is_lazy(tensor) or not _is_dense(local := local_of(tensor)):
+        return None
+    return local.data_ptr() or None
 
 
 def _is_dense(tensor: Array) -> bool:

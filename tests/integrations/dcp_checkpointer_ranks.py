@@ -108,6 +108,55 @@ def a_rollback_takes_no_moments_of_another_rank(root):
     assert list(optimizer.state_dict()["state"]) == [dist.get_rank()]
 
 
+class Holder:
+    def __init__(self, entries):
+        self.entries = entries
+
+    def state_dict(self):
+        return self.entries.state_dict() if isinstance(self.entries, torch.nn.Module) else self.entries
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+def an_object_gets_its_own_entries_unless_its_layers_moved(root):
+    rank = dist.get_rank()
+
+    def stage(layer):
+        return torch.nn.ParameterDict({f"layer{layer}": torch.full((2,), float(rank))})
+
+    with Checkpointer(root) as checkpointer:
+        state = {"cache": Holder({rank: torch.ones(2)}), "wrapper": Holder(stage(rank)), "model": stage(rank)}
+        checkpointer.save(1, state).result().result()
+        state["cache"].entries[1 - rank] = torch.ones(2)
+        checkpointer.restore(out=state).result()
+        assert list(state["cache"].loaded) == [rank]
+        checkpointer.restore(out={"wrapper": (wrapper := Holder(stage(1 - rank)))}).result()
+        checkpointer.restore(out={"model": (model := stage(1 - rank))}).result()
+    for moved in (wrapper.loaded, model):
+        assert {key: value.tolist() for key, value in moved.items()} == {f"layer{1 - rank}": [1 - rank] * 2}
+
+
+def subclasses_come_back_or_are_refused(root):
+    from torchao.optim.subclass_8bit import OptimState8bit
+
+    def moments(value):
+        local = OptimState8bit.zeros((256,))
+        local.codes.fill_(value)
+        return local, DTensor.from_local(local, mesh, [Shard(0)], run_check=False)
+
+    mesh = init_device_mesh("cpu", (2,))
+    own, sharded = moments(value := 1 + dist.get_rank())
+    optimizer = torch.optim.SGD([weight := torch.nn.Parameter(torch.ones(2))])
+    optimizer.state[weight] = {"moment": sharded}
+    with Checkpointer(root) as checkpointer:
+        with pytest.raises(TypeError, match="get_state_dict"):
+            checkpointer.save(1, {"optimizer": optimizer})
+        checkpointer.save(1, {"own": own, "sharded": sharded}).result().result()
+        restored = checkpointer.restore(out={"sharded": moments(0)[1]}).result()[1]
+    assert restored["own"].codes.tolist() == restored["sharded"]._local_tensor.codes.tolist() == [value] * 256
+
+
 def a_call_that_fails_on_one_rank_keeps_the_ranks_in_step(root):
     whole = {"model": torch.nn.Linear(2, 2)}
     mirror = Checkpointer(f"{root}/mirror")
@@ -171,6 +220,8 @@ def run(folder, made_before_the_group):
     each_rank_gets_its_own(f"{folder}/own")
     stored_ranks.check_own()
     a_rollback_takes_no_moments_of_another_rank(f"{folder}/rollback")
+    an_object_gets_its_own_entries_unless_its_layers_moved(f"{folder}/entries")
+    subclasses_come_back_or_are_refused(f"{folder}/subclasses")
     a_call_that_fails_on_one_rank_keeps_the_ranks_in_step(f"{folder}/declined")
     the_stages_of_a_pipeline_stay_apart(f"{folder}/stages")
     replicas_are_read_once(f"{folder}/replicas")

@@ -62,6 +62,17 @@ def test_the_dicts_of_out_get_the_steps_values(tmp_path):
         assert checkpointer.restore(out={"a": (empty := {}), "b": empty}).result()[1] == {"a": {1: 1}, "b": {2: 2}}
 
 
+@pytest.mark.parametrize("kind", [Checkpointer, at.Checkpointer])
+def test_out_keeps_a_value_that_the_step_lacks(tmp_path, kind):
+    with kind(tmp_path) as checkpointer:
+        checkpointer.save(1, {"model": torch.nn.ReLU(), "runs": [{"step": 1}]}).result()
+        out = {"model": torch.nn.ReLU(), "runs": [{"step": 1, "best": 9}], "epoch": 0}
+        before = repr(out)
+        assert checkpointer.restore(out=out).result()[1] == {"model": out["model"], "runs": [{"step": 1}]}
+        assert repr(out) == before
+        assert repr(checkpointer.restore(out=out, missing="keep").result()[1]) == before
+
+
 def test_a_step_that_dcp_flattened_restores_into_fresh_objects(tmp_path):
     def fresh():
         model = torch.nn.Linear(2, 2)
@@ -132,11 +143,39 @@ def test_the_writer_takes_the_tensor_subclasses_that_stock_dcp_does(tmp_path):
     dcp.load(models[1].state_dict(), storage_reader=Reader(tmp_path), no_dist=True)
     assert type(models[1].weight) is not torch.nn.Parameter
     assert torch.equal(models[0](x := torch.randn(3, 32)), models[1](x))
-    quantize_(third := torch.nn.Linear(32, 16), Int8WeightOnlyConfig())
     with Checkpointer(tmp_path / "run") as checkpointer:
-        checkpointer.save(1, {"model": models[0]}).result()
-        checkpointer.restore(out={"model": third}).result()
-    assert torch.equal(models[0](x), third(x))
+        dcp.save({"model": models[0]}, storage_writer=Writer(checkpointer.path(1)), no_dist=True)  # as release 0.1 did
+        checkpointer.save(2, {"model": models[0]}).result()
+        for step in (1, 2):
+            for as_out in (lambda model: model, torch.nn.Module.state_dict):
+                quantize_(fresh := torch.nn.Linear(32, 16), Int8WeightOnlyConfig())
+                checkpointer.restore(step, out={"model": as_out(fresh)}).result()
+                assert torch.equal(models[0](x), fresh(x))
+
+
+def test_a_fresh_optimizer_gets_its_quantized_moments_without_a_pickle(tmp_path, monkeypatch):
+    from torchao.optim import AdamW8bit
+
+    def train(optimizer):
+        (weight,) = optimizer.param_groups[0]["params"]
+        weight.grad = weight.detach().sin()
+        with torch.compiler.set_stance("force_eager"):
+            optimizer.step()
+        return weight
+
+    saved = AdamW8bit([weight := torch.nn.Parameter(torch.randn(64, 64))])
+    train(saved)
+    fresh = AdamW8bit([torch.nn.Parameter(weight.detach().clone())])
+    monkeypatch.setattr(torch, "load", None)
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"optimizer": saved, "w": torch.ones(2)}, changed_by=saved).result()
+        checkpointer.restore(out={"optimizer": fresh}).result()
+        assert torch.equal(train(fresh), train(saved))
+        monkeypatch.setattr(torch.serialization, "get_safe_globals", list)
+        with pytest.raises(TypeError, match=r"'optimizer\.state\.0\.exp_avg'.*add_safe_globals"):
+            checkpointer.save(2, {"optimizer": saved})
+    dcp.load(loaded := {"w": torch.zeros(2)}, storage_reader=Reader(checkpointer.path(1)), no_dist=True)
+    assert loaded["w"].tolist() == [1, 1]
 
 
 def test_what_one_rank_meets_all_ranks_get(tmp_path):

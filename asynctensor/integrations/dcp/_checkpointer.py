@@ -29,10 +29,11 @@ from asynctensor._interop.ranks import Ranks
 from asynctensor._io.read.options import Missing, ReadOptions
 from asynctensor._io.read.selection import Rename
 from asynctensor._io.read.slices import Slices
-from asynctensor._trees.stateful import with_states
+from asynctensor._trees.stateful import replace_leaves
 from asynctensor._types import DTypeLike, PlaceLike, Tree
 from asynctensor.integrations.dcp._state import RankState, StateParts
 from asynctensor.integrations.dcp._steps import DcpPlugin, StepWriter
+from asynctensor.integrations.dcp._subclasses import restorable_state_of
 
 
 class Checkpointer(BaseCheckpointer):
@@ -109,8 +110,8 @@ class Checkpointer(BaseCheckpointer):
             when this step is committed.
 
         Raises:
-            TypeError: ``state`` is not a mapping, or a metric is not a number. The second transfer raises it for a
-                value that cannot be stored.
+            TypeError: ``state`` is not a mapping, a metric is not a number, or an object has a tensor subclass that it
+                would not get back. The second transfer raises it for a value that cannot be stored.
             ValueError: ``step`` is out of range, or ``metrics`` lacks the one that ``best_by`` names.
             BlockingIOError: Another Checkpointer is saving to the root. The second transfer raises this.
         """
@@ -129,7 +130,7 @@ class Checkpointer(BaseCheckpointer):
     ) -> Transfer[Transfer[None]]:
         step = checked_step(step)
         save = DistributedSave(self._keeper, step, self._keeper.retention.checked_metrics(metrics))
-        state = with_states(state, ARRAY_TYPES)
+        state = replace_leaves(state, lambda _, leaf: leaf, restorable_state_of, ARRAY_TYPES)
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, as for dcp.save, not a {type(state).__name__}")
         parts = StateParts()

@@ -12,6 +12,8 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.staging import AsyncStager
 
 from asynctensor._background import Builder, Detached, HostMemory, Parts, snapshot_tree
+from asynctensor._trees.composites import composite_tag
+from asynctensor._trees.walk import child_name
 
 
 class Stager(AsyncStager):  # type: ignore[misc]
@@ -88,7 +90,10 @@ class TensorParts(Parts):
         """A DTensor, or another subclass that says which tensors it holds."""
         attributes, context = leaf.__tensor_flatten__()
         inner = {attribute: getattr(leaf, attribute) for attribute in attributes}
-        tensors = {key: self.add(name, value) for key, value in inner.items() if isinstance(value, torch.Tensor)}
+        tensors = {}
+        for key, value in inner.items():
+            if isinstance(value, torch.Tensor):  # named as a step names it
+                tensors[key] = self.add(child_name(name, key) if composite_tag(leaf) else name, value)
         return lambda copies: type(leaf).__tensor_unflatten__(
             inner | {key: build(copies) for key, build in tensors.items()}, context, leaf.shape, leaf.stride()
         )

@@ -21,10 +21,10 @@ from asynctensor._interop.dtensors import Sharding, is_dtensor, local_of
 from asynctensor._interop.frameworks.registry import framework_of, is_array
 from asynctensor._interop.ranks import Ranks
 from asynctensor._trees.describe import describe_tree
-from asynctensor._trees.stateful import replace_leaves
 from asynctensor._trees.walk import Opens, flatten
 from asynctensor._types import Tree
 from asynctensor.integrations.dcp._stager import TensorParts
+from asynctensor.integrations.dcp._subclasses import check_archive
 
 
 class StateParts(TensorParts):
@@ -34,17 +34,15 @@ class StateParts(TensorParts):
         super().__init__()
         self.on_device: set[str] = set()
 
+    def add(self, name: str, leaf: object) -> Builder:
+        if is_dtensor(leaf) and not local_of(leaf).is_cpu:  # the parts of a shard have other names
+            self.on_device.add(name)
+        return super().add(name, leaf)
+
     def add_array(self, name: str, array: Any) -> Builder:
         if not array.is_cpu:
             self.on_device.add(name)
         return super().add_array(name, array)
-
-
-class _Whole:
-    """Keeps a walk from taking a tensor subclass apart, since DCP stores it as one item."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
 
 
 class _Print(NamedTuple):
@@ -66,7 +64,6 @@ class RankState:
     """Raises TypeError or ValueError for what a step cannot hold."""
 
     def __init__(self, tree: Tree, on_device: set[str]) -> None:
-        tree = replace_leaves(tree, lambda _, leaf: _Whole(leaf) if isinstance(leaf, torch.Tensor) else leaf)
         self._skeleton, names, leaves = flatten(tree, _is_leaf, opens=Opens.VALUES)
         self._described = describe_tree(self._skeleton)
         self._tensors: dict[str, Any] = {}
@@ -77,7 +74,7 @@ class RankState:
             if name in seen:
                 raise ValueError(f"two leaves would both be named {name!r}, as a name is a path joined with dots")
             seen.add(name)
-            self._add(name, leaf.tensor if isinstance(leaf, _Whole) else leaf, name in on_device)
+            self._add(name, leaf, name in on_device)
 
     def _add(self, name: str, array: Any, was_on_device: bool) -> None:
         framework = framework_of(array)
@@ -86,6 +83,7 @@ class RankState:
             array = tensor_copy(array, framework="torch").result()
         elif isinstance(array, AsyncCollectiveTensor):
             array = array.wait()
+        check_archive(name, array)
         if is_dtensor(array):
             self._shardings[name] = str(Sharding.checked(array, name))
             if array.device_mesh.get_coordinate() is None:  # other ranks hold all of it
@@ -130,7 +128,7 @@ class RankState:
 
 
 def _is_leaf(value: object) -> bool:
-    return isinstance(value, _Whole) or is_array(value)
+    return isinstance(value, torch.Tensor) or is_array(value)
 
 
 def _digest(tensor: torch.Tensor) -> bytes:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.metadata import Metadata
@@ -15,9 +14,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from asynctensor._background import DistributedSave, Location
 from asynctensor._formats.checkpoint.dcp_metadata import Contents
 from asynctensor._formats.checkpoint.dcp_state import State
-from asynctensor._interop.dtensors import local_of
 from asynctensor._interop.ranks import ENDED_EARLY, Ranks
 from asynctensor.integrations.dcp._reader import Reader
+from asynctensor.integrations.dcp._subclasses import is_archived
 from asynctensor.integrations.dcp._writer import Writer
 
 Path = str | os.PathLike[str]
@@ -71,7 +70,7 @@ class _ItemReader(Reader):
 
 @dataclass
 class DcpPlugin:
-    """Fills the tensors that are no plain arrays or boxes of them: a `ShardedTensor`, or a quantized one."""
+    """Fills the tensors that are no plain arrays or boxes of them: a `ShardedTensor`, or a DTensor of a subclass."""
 
     peers: Ranks
     verify: bool
@@ -79,7 +78,7 @@ class DcpPlugin:
     def fills(self, tensor: Any) -> bool:
         if isinstance(tensor, ShardedTensor):
             return True
-        return type(local_of(tensor)).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return is_archived(tensor)
 
     def fill(self, folder: Location, contents: Contents, tensors: dict[str, Any]) -> None:
         reader = _ItemReader(folder, contents, self.verify)

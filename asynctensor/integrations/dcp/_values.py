@@ -1,6 +1,7 @@
 """The plain values of a Checkpointer's step, as the pickled items that `dcp.load` asks a `Reader` for."""
 
 import io
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from asynctensor._background import Location
 from asynctensor._formats.checkpoint.dcp_metadata import TensorItem
 from asynctensor._io.read.boxes import Box, read_boxes
 from asynctensor._io.sources.dcp_part import Part
+from asynctensor._trees.parts import is_composite
 from asynctensor._trees.stateful import replace_leaves
-from asynctensor._trees.walk import unflatten
+from asynctensor._trees.walk import Branch, unflatten
+from asynctensor._types import Skeleton
 
 
 class StepValues:
@@ -25,7 +28,7 @@ class StepValues:
             is_tensor = part.origins.get(name, "torch").startswith("torch")
             self._stand_ins.append(torch.empty(0, device="meta") if is_tensor else object())
         self._names = dict(zip(map(id, self._stand_ins), part.view.names, strict=True))
-        flat, self.paths = flatten_state_dict(unflatten(part.view.skeleton, self._stand_ins))
+        flat, self.paths = flatten_state_dict(unflatten(_as_parts(part.view.skeleton), self._stand_ins))
         self.values = {name: value for name, value in flat.items() if not isinstance(value, torch.Tensor)}
 
     def pickled(self, name: str, folder: Location, *, verify: bool) -> io.BytesIO:
@@ -48,3 +51,11 @@ class StepValues:
         torch.save(replace_leaves(self.values[name], read), data)
         data.seek(0)
         return data
+
+
+def _as_parts(node: Skeleton) -> Skeleton:
+    """With each composite array as a dict, since it cannot be made of stand-ins."""
+    if type(node) is not Branch:
+        return node
+    children = list(map(_as_parts, node.children))
+    return Branch("dict", node.keys, children) if is_composite(node) else replace(node, children=children)
