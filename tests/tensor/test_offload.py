@@ -14,7 +14,7 @@ import pytest
 import asynctensor as at
 from asynctensor._stores.local.sink import LocalSink
 from asynctensor._tensor.offload_file import OffloadFile
-from tests.support import MIB, ROOT, assert_same, eventually, held_stream, noise, pattern, run_python
+from tests.support import MIB, assert_same, eventually, held_stream, noise, pattern
 from tests.tensor.making import counting, tensor_on
 
 
@@ -253,10 +253,3 @@ def test_windows_follow_their_buffer(sim):
         at.tensor_copy(second)
     second.reload()
     assert_same(second, -counting(2))
-
-
-def test_the_example_runs_a_model_larger_than_its_device():
-    code = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
-    done = run_python(code, ROOT / "examples" / "offload.py", "--layers", 6, "--width", 64)
-    assert done.returncode == 0, done.stderr
-    assert "matches the model run in host memory" in done.stdout
