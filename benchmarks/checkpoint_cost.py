@@ -8,10 +8,11 @@ training got, so a busy memory bus is not counted. It draws its figures in `buil
 """
 
 import importlib.util
+import itertools
 import os
 import statistics
 import time
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import asynctensor as at
-from benchmarks.measure import run_parts, target
+from benchmarks.measure import GIB, in_turns, run_parts, target
 from benchmarks.peers import check_equal
 
 CHART = Path("build/checkpoint-cost.png")
@@ -197,7 +198,8 @@ def lost(folder):
     target("lost to a plain save", plain.lost, at_most=40, unit=" ms")
 
 
-def whole_run(folder, steps=12, every=3):
+def whole_run(folder, rounds=3, steps=6, every=3):
+    """The contenders take turns. Each turn ends when its last save is committed."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.set_num_threads(1)
@@ -205,27 +207,30 @@ def whole_run(folder, steps=12, every=3):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     tokens = torch.randint(50257, (1, 128))
 
-    def steps_a_second(saver, count):
+    numbers = itertools.count()
+
+    def train(saver, count):
         pending = None
-        start = time.perf_counter()
         for step in range(count):
             if saver is not None and step % every == 0:
-                pending = saver.save(step, {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+                pending = saver.save(next(numbers), {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
             optimizer.zero_grad(set_to_none=False)
             model(tokens, labels=tokens).loss.backward()
             with nullcontext() if saver is None else saver.stepping():
                 optimizer.step()
         if pending is not None:
             pending.result()
-        return count / (time.perf_counter() - start)
 
-    steps_a_second(None, 2)
-    print(f"  {'no checkpoints':32}{steps_a_second(None, steps):.3f} steps a second", flush=True)
-    with group_of_one():
+    train(None, 2)
+    with group_of_one(), ExitStack() as stack:
+        turns = {"no checkpoints": partial(train, None, steps)}
         for position, (name, make) in enumerate(contenders().items()):
-            with closing(make(folder / str(position), optimizer)) as saver:
-                steps_a_second(saver, 1)
-                print(f"  {name:32}{steps_a_second(saver, steps):.3f} steps a second", flush=True)
+            saver = stack.enter_context(closing(make(folder / str(position), optimizer)))
+            train(saver, 1)
+            turns[name] = partial(train, saver, steps)
+        for name, timing in in_turns(turns, rounds, lambda _: os.sync(), prime_bytes=2 * GIB).items():
+            median, slowest, fastest = (steps / seconds for seconds in (timing.median, timing.high, timing.low))
+            print(f"  {name:32}{median:.3f} steps a second ({slowest:.3f} to {fastest:.3f})")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from benchmarks.loaders import LOADERS
 name, path, touches = sys.argv[1:]
 load = LOADERS[name][1]()
 if touches == "True":
-    np.ones(3 << 29, "u1")
+    np.ones(3 << 30, "u1")  # enough for the results and the page cache
 start = time.perf_counter()
 tensors = load(path)
 seconds = time.perf_counter() - start

@@ -39,6 +39,12 @@ def usual(folder):
     )
 
 
+def saves(folder):
+    """The saves of `usual`, without its loads."""
+    state = peers.as_torch(peers.workload("usual", GIB))
+    compare_saves(folder, state, peers.savers(state), rounds=5)
+
+
 def ceilings(folder):
     """The usual workload beside the ceilings alone, in more rounds: a disk's noise is as large as these gaps."""
     state = peers.as_torch(peers.workload("usual", GIB))
@@ -144,4 +150,4 @@ def start_up(folder):
 
 
 if __name__ == "__main__":
-    run_parts(usual, ceilings, model, huge, transposed, small, small_copies, tenfold, latency, start_up)
+    run_parts(usual, saves, ceilings, model, huge, transposed, small, small_copies, tenfold, latency, start_up)
