@@ -110,7 +110,9 @@ class Pipeline:
         """It is fixed when a plan first asks, by when a caller that means to wait is waiting."""
         if not self._piece_bytes:
             settings = self.job.settings
-            wanted = settings.chunk_bytes * (_QUIET_PIECE if self.is_quiet else 1)
+            wanted = settings.chunk_bytes
+            if self.is_quiet and not self.events:  # on a device, larger pieces would delay the user's own copies
+                wanted *= _QUIET_PIECE
             # A lease holds a piece, as much again of scratch and some margin; and two should fit in the pool.
             room = min(largest_lease(settings.staging_bytes) // 3, settings.staging_bytes // 4)
             self._piece_bytes = min(round_up(wanted, PAGE), 1 << (room.bit_length() - 1))
