@@ -210,3 +210,14 @@ def run_parts(*parts):
             print(f"\n== {part.__name__}", flush=True)
             with tempfile.TemporaryDirectory(dir=options.folder, prefix=".benchmark-") as folder:
                 part(Path(folder).absolute())
+
+
+def judge_parts(parser, *parts):
+    """The command line of a benchmark whose parts take `parser`'s options, and say which targets they met."""
+    by_name = {part.__name__: part for part in parts}
+    parser.add_argument("parts", nargs="*", help="default: all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(by_name):
+        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(by_name)}")
+    met = [each for name in arguments.parts or by_name for each in by_name[name](arguments)]
+    sys.exit(0 if all(met) else 1)

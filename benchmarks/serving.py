@@ -28,7 +28,7 @@ import numpy as np
 import safetensors.numpy
 
 import asynctensor as at
-from benchmarks.measure import KIB, MIB, in_turns, random_tensors, target
+from benchmarks.measure import KIB, MIB, in_turns, judge_parts, random_tensors, target
 from benchmarks.ports import free_port
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -413,9 +413,7 @@ def stalled(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (streams, s3, swap, stalled)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help="default: all")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--stream-mib", type=int, default=256)
     parser.add_argument("--object-mib", type=int, default=256)
@@ -423,11 +421,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=15, help="of load during the swaps")
     parser.add_argument("--peers", type=int, default=200)
     parser.add_argument("--device", default="sim:0")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(parts)}")
-    met = [each for name in arguments.parts or parts for each in parts[name](arguments)]
-    sys.exit(0 if all(met) else 1)
+    judge_parts(parser, streams, s3, swap, stalled)
 
 
 if __name__ == "__main__":

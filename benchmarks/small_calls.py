@@ -9,7 +9,6 @@ import itertools
 import multiprocessing
 import socket
 import statistics
-import sys
 import tempfile
 import time
 from contextlib import closing
@@ -21,7 +20,7 @@ from fastapi import FastAPI, Request, Response
 
 import asynctensor as at
 from asynctensor.integrations.asgi import TensorResponse, read_tensors
-from benchmarks.measure import KIB, MIB, target
+from benchmarks.measure import KIB, MIB, judge_parts, target
 
 SPAWN = multiprocessing.get_context("spawn")
 CLIENTS = 8
@@ -244,16 +243,10 @@ def tensors(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (echo, server, rows, tensors)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help="default: all")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--requests", type=int, default=900, help="in each round")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(parts)}")
-    met = [each for name in arguments.parts or parts for each in parts[name](arguments)]
-    sys.exit(0 if all(met) else 1)
+    judge_parts(parser, echo, server, rows, tensors)
 
 
 if __name__ == "__main__":
