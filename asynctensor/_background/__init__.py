@@ -15,7 +15,6 @@ from asynctensor._background.files import (
 from asynctensor._background.host_memory import HostMemory
 from asynctensor._background.reserved import MODES, Mode, SnapshotMemory
 from asynctensor._background.snapshot import Copies, Snapshot
-from asynctensor._background.spare_memory import spare_on_host
 from asynctensor._background.staged import StagedFile, StagedFolder, needs_recovery, recover, remove_old_folders
 from asynctensor._background.steps.checkpointer import BaseCheckpointer, checked_step
 from asynctensor._background.steps.directory import StepDirectory
@@ -25,6 +24,7 @@ from asynctensor._background.steps.layouts import DISTRIBUTED, SINGLE, Commit, l
 from asynctensor._background.steps.retention import Retention
 from asynctensor._background.steps.search import Search
 from asynctensor._background.writer import BackgroundWriter, Turn, WriterBlock
+from asynctensor._runtime.cgroups import spare_on_host
 from asynctensor._stores.base import Location, Source, read_again_if_replaced
 from asynctensor._stores.local.path import LocalPath
 from asynctensor._stores.resolve import STORES, is_remote, locate

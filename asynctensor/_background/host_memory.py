@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import accumulate
 
-from asynctensor._background import spare_memory
 from asynctensor._devices.host import HOST_ALIGNMENT
 from asynctensor._devices.memory import populate
 from asynctensor._devices.pinned import HostBlock, can_pin_for
@@ -15,6 +14,7 @@ from asynctensor._devices.registry import backend_of
 from asynctensor._engine.region import Region
 from asynctensor._engine.regions import Regions
 from asynctensor._errors import DeviceError
+from asynctensor._runtime import cgroups
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import blocks_until
 from asynctensor._runtime.settings import MIB, PAGE, round_up
@@ -41,7 +41,7 @@ class HostMemory:
         *offsets, nbytes = accumulate((round_up(size, HOST_ALIGNMENT) for size in originals.sizes), initial=0)
         cache = self._own_cache()
         lacking = nbytes - cache.largest_bytes()
-        if if_spare and lacking > 0 and lacking > spare_memory.spare_on_host():
+        if if_spare and lacking > 0 and lacking > cgroups.spare_on_host():
             raise MemoryError("the host has too little free memory for a copy")
         return laid_out(originals, HostArena(nbytes, cache).pinned_for(places), offsets)
 

@@ -4,23 +4,26 @@ There is one buffer on the host, and with `"device"` one on each device. Arrays 
 it has room, and then on the host. With `"auto"`, those that would take too much of the host's memory get no copy.
 """
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import Literal, NamedTuple, TypeAlias
 
-from asynctensor._background import spare_memory
 from asynctensor._background.host_memory import HostArena, laid_out
 from asynctensor._background.snapshot import Copies
+from asynctensor._devices.backend import device_errors
 from asynctensor._devices.memory import HUGE_PAGE
 from asynctensor._devices.place import Place
+from asynctensor._devices.registry import backend_of
 from asynctensor._engine.region import Region
 from asynctensor._engine.regions import Regions, distinct, pick
 from asynctensor._errors import DeviceError
 from asynctensor._formats.safetensors.writer import widest_first
 from asynctensor._interop.frameworks.registry import JAX, TENSOR, TORCH
 from asynctensor._io.write.payload import CapturedPayload
+from asynctensor._runtime import cgroups
 from asynctensor._runtime.fork import keep_forever
 from asynctensor._runtime.settings import PAGE, round_up
 from asynctensor.layout._dtypes import UINT8
@@ -29,6 +32,7 @@ Mode: TypeAlias = Literal["auto", "device", "host", "none"]
 MODES = ("auto", "device", "host", "none")
 
 _DEVICE_ALIGNMENT = 256  # of each tensor, for wide loads
+_DEVICE_HEADROOM = 1 / 8  # of a device's total; arbitrary, for steps that need more than those so far
 
 
 class _Placement(NamedTuple):
@@ -117,7 +121,7 @@ class SnapshotMemory:
         held = self._on_device[place].nbytes if place in self._on_device else 0
         sizes = {row: round_up(payload.regions.sizes[row], _DEVICE_ALIGNMENT) for row in rows}
         if sum(sizes.values()) > held:
-            sizes = _fitting(sizes, held + max(0, spare_memory.spare_on_device(place)))
+            sizes = _fitting(sizes, held + max(0, _spare_on_device(place)))
         if sum(sizes.values()) > held:
             self._on_device.pop(place, None)
             framework = payload.captured.frameworks[rows[0]]
@@ -136,7 +140,7 @@ class SnapshotMemory:
         sizes = {row: payload.regions.sizes[row] for row in rows}
         padding = len(files) * PAGE
         if self._mode == "auto" and sum(sizes.values()) + padding > held:
-            sizes = _fitting(sizes, held + spare_memory.spare_on_host() - padding)
+            sizes = _fitting(sizes, held + cgroups.spare_on_host() - padding)
         offsets: dict[int, int] = {}
         end = 0
         for file in files:
@@ -149,6 +153,13 @@ class SnapshotMemory:
             self._on_host = None  # so that two are never held
             self._on_host = HostArena(round_up(end, HUGE_PAGE))
         return offsets
+
+
+def _spare_on_device(place: Place) -> float:
+    """Negative where the headroom is already in use, and infinite where only allocating will tell."""
+    with device_errors(place, "report its free memory"):
+        memory = backend_of(place).free_memory(place.index)
+    return math.inf if memory is None else memory[0] - memory[1] * _DEVICE_HEADROOM
 
 
 def _fitting(sizes: dict[int, int], room: float) -> dict[int, int]:

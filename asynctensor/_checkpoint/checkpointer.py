@@ -189,9 +189,6 @@ class Checkpointer(BaseCheckpointer):
             dtype=dtype,
             cast=cast,
             verify=verify,
-            keeps_host_arrays=True,
-            allocates_rest=True,
-            fills_shards=True,
         )
         restore = Restore(search, options, per_rank)
         job = Job[tuple[int, Any]](f"the restore from {self._root.name}", kind="restore", progress=progress)

@@ -5,6 +5,7 @@ ranks get the failure of any, and so go on to the same step.
 """
 
 from collections.abc import Callable, Container
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -57,6 +58,7 @@ class Restore:
         self._plugin = plugin
         self._together = Together(Peers() if plugin is None else plugin.peers)
         is_set_aside: Callable[[Array], bool] = (lambda _: False) if plugin is None else plugin.fills
+        options = replace(options, keeps_host_arrays=True, allocates_rest=True, fills_shards=True)
         self._targets = Targets(options, is_set_aside, updates_out=plugin is not None)
         self._options = self._targets.options
         if self._together.peers.size == 1:

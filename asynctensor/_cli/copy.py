@@ -5,8 +5,9 @@ from contextlib import closing
 
 from asynctensor._background import Retention, StepDirectory, StepKeeper
 from asynctensor._background.steps.directory import step_of_folder
-from asynctensor._background.steps.step_copy import Alone, copy_step
+from asynctensor._background.steps.step_copy import copy_step
 from asynctensor._cli.report import Report, plain
+from asynctensor._interop.peers import Peers
 from asynctensor._stores.resolve import locate_root
 
 
@@ -19,7 +20,7 @@ def run(arguments: argparse.Namespace) -> Report:
     if destination.location.key == source.location.key:
         raise ValueError(f"step {commit.step} is in {destination.name} already; give another root")
     with closing(StepKeeper(destination, commit.layout, Retention())) as keeper:
-        copy_step(source, commit.step, keeper, Alone())
+        copy_step(source, commit.step, keeper, Peers())
     names = source.folder(commit.step).name, destination.folder(commit.step).name
     data = {"step": commit.step, "src": names[0], "dest": names[1]}
     return Report(data, [f"copied {plain(names[0])} to {plain(names[1])}, and every checksum matches"])

@@ -19,7 +19,8 @@ import transformers
 from transformers.integrations import MLflowCallback
 
 import asynctensor as at
-from asynctensor._background import host_memory, spare_memory
+from asynctensor._background import host_memory
+from asynctensor._runtime import cgroups
 from asynctensor._stores.local.sink import LocalSink
 from asynctensor.integrations.transformers import CheckpointMixin, Trainer, _large_files
 from asynctensor.integrations.transformers._saves import Saves
@@ -252,7 +253,7 @@ def test_what_is_not_handled_warns_once_and_saves_the_stock_way(cause, stock, tm
     elif cause.startswith("transformers"):
         monkeypatch.setattr("asynctensor.integrations.transformers._support.transformers.__version__", "6.0.0")
     else:
-        monkeypatch.setattr(spare_memory, "spare_on_host", lambda: 0)
+        monkeypatch.setattr(cgroups, "spare_on_host", lambda: 0)
         monkeypatch.setattr(_large_files, "spare_on_host", lambda: 0)
     _, warned = trained(Trainer, tmp_path, push_to_hub=cause == "push_to_hub")
     assert [cause in each for each in warned] == [True] * (2 if "memory" in cause else 1)  # one for each file

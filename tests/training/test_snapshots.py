@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import asynctensor as at
-from asynctensor._background import copying, host_memory, spare_memory
+from asynctensor._background import copying, host_memory
 from asynctensor._background import reserved as snapshot
 from asynctensor._devices.context import channels_of
 from asynctensor._engine.plans import write as write_plan
 from asynctensor._interop.frameworks.registry import TENSOR
+from asynctensor._runtime import cgroups
 from asynctensor._runtime.settings import cpu_quota
 from tests.support import KIB, MIB, assert_same, held_stream, noise, pattern
 from tests.training.helpers import commit, held_writes, on, restored, state_of
@@ -176,7 +177,7 @@ def test_a_full_device_falls_back_to_the_host(tmp_path, sim, monkeypatch, knows_
 
 
 def test_a_full_host_falls_back_to_streaming(tmp_path, monkeypatch):
-    monkeypatch.setattr(spare_memory, "spare_on_host", lambda: 100 * KIB)
+    monkeypatch.setattr(cgroups, "spare_on_host", lambda: 100 * KIB)
     state = [noise(64 * KIB, seed) for seed in range(3)]
     with at.Checkpointer(tmp_path) as checkpoints:
         with held_writes(monkeypatch) as reached:
@@ -220,8 +221,8 @@ def test_spare_host_memory_heeds_the_control_group(tmp_path, kind):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert spare_memory.spare_on_host(tmp_path / "proc", tmp_path / "groups") == 3000
-    assert spare_memory.spare_on_host(tmp_path / "proc", tmp_path / "none") == 6000 * KIB
+    assert cgroups.spare_on_host(tmp_path / "proc", tmp_path / "groups") == 3000
+    assert cgroups.spare_on_host(tmp_path / "proc", tmp_path / "none") == 6000 * KIB
 
 
 def test_a_cpu_quota_of_version_1(tmp_path):

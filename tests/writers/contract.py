@@ -22,8 +22,9 @@ import numpy as np
 import pytest
 
 import asynctensor as at
-from asynctensor._background import copying, spare_memory
+from asynctensor._background import copying
 from asynctensor._engine import ordering
+from asynctensor._runtime import cgroups
 from asynctensor._stores import lease
 from asynctensor._stores.local.file_lock import FileLock
 from asynctensor._stores.local.path import LocalPath
@@ -230,7 +231,7 @@ class WritesInBackground(Contract):
     def test_a_host_without_room_for_a_snapshot_still_saves(self, store, monkeypatch):
         if self.writer.needs_a_copy:
             pytest.skip("it cannot work without a copy")
-        monkeypatch.setattr(spare_memory, "spare_on_host", lambda: 0)
+        monkeypatch.setattr(cgroups, "spare_on_host", lambda: 0)
         monkeypatch.setattr("asynctensor._background.host_memory.HostBlock", None)
         state = {name: each.copy() for name, each in state_of(1).items()}
         with self.job(store) as job:

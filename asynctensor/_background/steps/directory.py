@@ -68,7 +68,7 @@ class StepDirectory:
 
     def numbers(self) -> list[int]:
         """List the steps that have a folder, committed or not."""
-        return [int(found[1]) for found in filter(None, map(_FOLDER.fullmatch, self.location.list()))]
+        return [step for step in map(step_of_folder, self.location.list()) if step is not None]
 
     def scan(self) -> Listing:
         listing: Listing = {}

@@ -35,7 +35,4 @@ class DistributedSave:
         self._keeper.retire(self._commit, self._sizes, self._metrics)
 
     def abandon(self) -> None:
-        if self._commit is not None and not self._keeper.root.is_local:  # the request may yet reach the store
-            self._keeper.clear_later(self._step)
-        else:
-            self._keeper.clear_now(self._step)
+        self._keeper.abandon(self._step, is_committing=self._commit is not None)

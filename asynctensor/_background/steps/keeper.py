@@ -190,11 +190,12 @@ class StepKeeper:
         """Have the files of a failed save removed after the next commit. Until then, a request may yet commit them."""
         self._untidy.add(step)
 
-    def clear_now(self, step: int) -> None:
-        """Remove the files of a failed save that can commit no more."""
-        self._untidy.add(step)
-        with suppress(OSError):
-            self._clear(step, self._look_again(step))
+    def abandon(self, step: int, *, is_committing: bool) -> None:
+        """Remove the files of a failed save now, unless the request to commit them may yet reach a bucket."""
+        self.clear_later(step)
+        if self.root.is_local or not is_committing:
+            with suppress(OSError):
+                self._clear(step, self._look_again(step))
 
     def confirm(self, commit: Commit, files: Collection[str]) -> None:
         """Raise BlockingIOError if another writer took over during the commit, and may be removing its `files`."""

@@ -13,9 +13,10 @@ from collections import deque
 from functools import partial
 
 from asynctensor._background.steps.keeper import StepKeeper
-from asynctensor._background.steps.step_copy import Group, copy_step
+from asynctensor._background.steps.step_copy import copy_step
 from asynctensor._background.writer import BackgroundWriter, Turn
 from asynctensor._errors import NoCheckpoint
+from asynctensor._interop.peers import Peers
 from asynctensor._runtime.job import Completion, blocks_until
 from asynctensor._runtime.threads import logger
 from asynctensor._runtime.transfer import Transfer, job_of
@@ -44,24 +45,24 @@ class Mirror:
         """Say whether there was a save since the last `finish`. All ranks give the same answer."""
         return self._latest_save is not None
 
-    def follow(self, stall: Transfer[Transfer[None]], group: Group) -> None:
+    def follow(self, stall: Transfer[Transfer[None]], group: Peers) -> None:
         """Queue the job for a save that has just been called."""
         self._latest_save = job_of(stall)
         self._queue(group, is_last=False)
 
-    def finish(self, group: Group) -> None:
+    def finish(self, group: Peers) -> None:
         """Queue the copy of the last step."""
         self._queue(group, is_last=True)
         self._latest_save = None
 
-    def _queue(self, group: Group, *, is_last: bool) -> None:
+    def _queue(self, group: Peers, *, is_last: bool) -> None:
         assert self._latest_save is not None
         self._queued += 1
         work = partial(self._run, self._latest_save, group, self._queued, is_last)
         transfer = self._writer.submit_together(f"the copy to {self._keeper.root.name}", "mirror", work)
         self._jobs.append(job_of(transfer))
 
-    def _run(self, stall: Completion[Transfer[None]], group: Group, number: int, is_last: bool, _: Turn) -> None:
+    def _run(self, stall: Completion[Transfer[None]], group: Peers, number: int, is_last: bool, _: Turn) -> None:
         blocks_until(stall.outcome)  # not `result`, which would count as having seen the save's failure
         if stall.outcome.error is None:
             blocks_until(job_of(stall.outcome.result()).outcome)
@@ -74,7 +75,7 @@ class Mirror:
             else:
                 return
 
-    def _copy(self, step: int, group: Group, is_last: bool) -> None:
+    def _copy(self, step: int, group: Peers, is_last: bool) -> None:
         while self._jobs and self._jobs[0].outcome.done():
             self._jobs.popleft().mark_collected()
         may_pass = False

@@ -11,8 +11,9 @@ from asynctensor._background.steps.directory import StepDirectory
 from asynctensor._background.steps.keeper import StepKeeper
 from asynctensor._background.steps.mirror import Mirror
 from asynctensor._background.steps.search import Search, Wanted
-from asynctensor._background.steps.step_copy import Alone, Group, copy_step, on_each
+from asynctensor._background.steps.step_copy import copy_step, on_each
 from asynctensor._background.writer import Turn, WriterBlock
+from asynctensor._interop.peers import Peers
 from asynctensor._runtime.arguments import whole_number
 from asynctensor._runtime.job import Job, blocks_until
 from asynctensor._runtime.transfer import Transfer, job_of
@@ -45,9 +46,9 @@ class CopiesSteps(WriterBlock):
         if other._root.location.key == self._root.location.key:
             raise ValueError(f"{role} must have another root than {self._root.name}")
 
-    def _group(self) -> Group:
+    def _group(self) -> Peers:
         """Give the ranks that run this Checkpointer's jobs together. This is the caller's thread."""
-        return Alone()
+        return Peers()
 
     def _mirror(self, other: Self) -> Mirror:
         """A forked child gets a new one, since what was due is its parent's to copy."""
@@ -104,7 +105,7 @@ class CopiesSteps(WriterBlock):
         mirror = self._mirror(other)
         if mirror.has_saves:
             # After an error the other ranks may never come, so the first copies all files.
-            mirror.finish(other._group() if sys.exception() is None else Alone())
+            mirror.finish(other._group() if sys.exception() is None else Peers())
         theirs = job_of(other._close())
         # The lock is held until the copies have ended, and the steps that were spared for them can go.
         own = job_of(self._close_writer(partial(blocks_until, theirs.outcome), self._keeper.expire))

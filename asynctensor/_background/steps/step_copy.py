@@ -6,9 +6,9 @@ and each copies the files that it wrote.
 """
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 from asynctensor._background.steps.directory import StepDirectory
 from asynctensor._background.steps.file_copy import copy_file
@@ -16,38 +16,12 @@ from asynctensor._background.steps.keeper import StepKeeper
 from asynctensor._background.steps.layouts import Commit, least_sizes, least_sizes_of_ranks
 from asynctensor._formats.checkpoint import dcp_metadata, dcp_note, manifest
 from asynctensor._formats.checkpoint.manifest import DataFile
+from asynctensor._interop.peers import Peers
 from asynctensor._stores.base import Replaced
-
-T = TypeVar("T")
-
-
-class Group(Protocol):
-    """The ranks that copy together."""
-
-    rank: int
-    size: int
-
-    def on_first(self, function: Callable[[], T]) -> T:
-        """Call `function` on the first rank, and give every rank its result or its error."""
-
-    def agree(self, error: Exception | None = None) -> None:
-        """Raise on every rank if any has failed."""
-
-
-class Alone:
-    rank = 0
-    size = 1
-
-    def on_first(self, function: Callable[[], T]) -> T:
-        return function()
-
-    def agree(self, error: Exception | None = None) -> None:
-        if error is not None:
-            raise error
 
 
 @contextmanager
-def on_each(group: Group) -> Iterator[None]:
+def on_each(group: Peers) -> Iterator[None]:
     """If the block fails on any rank, it fails on all."""
     try:
         yield
@@ -63,7 +37,7 @@ class _File(NamedTuple):
     listed: DataFile | None = None
 
 
-def copy_step(source: StepDirectory, step: int, keeper: StepKeeper, group: Group, *, goes_on: bool = False) -> None:
+def copy_step(source: StepDirectory, step: int, keeper: StepKeeper, group: Peers, *, goes_on: bool = False) -> None:
     """Copy a step to the root of `keeper`. If a writer replaces the step meanwhile, this copies the new one.
 
     A mirror `goes_on` with that root's run, and so takes the lock as a save does. No other copy displaces a writer.
@@ -90,9 +64,9 @@ class _StepCopy:
         self._records: dict[str, bytes] = {}
         self._sizes: dict[str, int] = {}
         self._metrics: dict[str, float] = {}
-        self._may_commit_late = False
+        self._is_committing = False
 
-    def run(self, group: Group) -> None:
+    def run(self, group: Peers) -> None:
         files = group.on_first(self._begin)
         try:
             with on_each(group):
@@ -102,7 +76,7 @@ class _StepCopy:
             group.on_first(self._publish)
         except BaseException:
             if group.rank == 0:
-                self._abandon()
+                self._keeper.abandon(self._commit.step, is_committing=self._is_committing)
             raise
         group.on_first(self._finish)
 
@@ -143,7 +117,7 @@ class _StepCopy:
             raise FileNotFoundError(errno.ENOENT, reason, self._folder.child(missing[0]).name)
         self._folder.sync_folder()
         self._keeper.lock.check()
-        self._may_commit_late = not self._keeper.root.is_local  # a request that has failed may yet reach the store
+        self._is_committing = True
         for name, data in reversed(self._records.items()):  # the commit goes last
             self._folder.child(name).write_bytes(data, durable=True)
 
@@ -151,9 +125,3 @@ class _StepCopy:
         self._keeper.root.damaged.discard(self._commit)
         self._keeper.confirm(self._commit, self._sizes)
         self._keeper.retire(self._commit, self._sizes, self._metrics)
-
-    def _abandon(self) -> None:
-        if self._may_commit_late:
-            self._keeper.clear_later(self._commit.step)
-        else:
-            self._keeper.clear_now(self._commit.step)

@@ -211,9 +211,6 @@ class Checkpointer(BaseCheckpointer):
                 dtype=dtype,
                 cast=cast,
                 verify=verify,
-                keeps_host_arrays=True,
-                allocates_rest=True,
-                fills_shards=True,
             )
             restore = Restore(search, options, per_rank, DcpPlugin(ranks, verify))
         except Exception as error:
