@@ -27,7 +27,7 @@ from asynctensor._engine.streams import CallerStreams
 from asynctensor._errors import PlaceError
 from asynctensor._interop.capture import Captured, capture_movable, describe
 from asynctensor._interop.destinations import Destinations
-from asynctensor._interop.dtensors import CapturedShards, Sharding, is_dtensor, shard_problem
+from asynctensor._interop.dtensors import CapturedShards, Sharding, shard_problem
 from asynctensor._interop.frameworks.base import Framework
 from asynctensor._interop.frameworks.jax_placed import split_place
 from asynctensor._interop.frameworks.registry import ARRAY_TYPES, JAX, NUMPY, TORCH, framework_of, is_array
@@ -39,6 +39,7 @@ from asynctensor._runtime.statistics import counters
 from asynctensor._runtime.tasks import call, submit
 from asynctensor._runtime.threads import unbounded
 from asynctensor._runtime.transfer import Transfer
+from asynctensor._trees.composites import may_be_composite
 from asynctensor._trees.parts import composite_of_slots
 from asynctensor._trees.walk import PLAIN_TYPES, Branch, Opens, flatten, unflatten
 from asynctensor._types import DTypeLike, PlaceLike, Stream, Tree
@@ -204,7 +205,7 @@ def _copy_one_small_array(src: Tree, out: Tree) -> Transfer[Any] | None:
     kind = framework_of(src)
     if kind is None or kind not in (NUMPY, TORCH) or (out is not None and type(out) is not type(src)):
         return None
-    if kind is TORCH and is_dtensor(src):
+    if kind is TORCH and may_be_composite(type(src)):  # type: ignore[arg-type]  # as a DTensor is too
         return None
     source = describe(kind, src, "")
     if source.place is not CPU or source.strides is not None or source.flags:

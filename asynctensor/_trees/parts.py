@@ -5,7 +5,7 @@ from typing import Any
 
 from asynctensor._trees.composites import ABOUT, KEY, SUBCLASS
 from asynctensor._trees.describe import describe_tree
-from asynctensor._trees.walk import Branch, nodes, slots_in
+from asynctensor._trees.walk import PLAIN_TYPES, Branch, nodes, slots_in
 from asynctensor._types import Skeleton
 
 
@@ -63,6 +63,8 @@ def _meaning(composite: Branch) -> dict[str, Any]:
     meaning = {"class": str(fields.get("class")).partition(":")[2]}  # its module may move from release to release
     meaning["shape"] = getattr(fields.get("shape"), "children", None)  # type: ignore[assignment]
     for name, node in nodes(fields.get("context"), "context"):
-        if type(node) is not Branch:
+        if isinstance(node, PLAIN_TYPES):
             meaning[name] = describe_tree(node, name)
+        elif type(node) is not Branch:  # such as a dtype, which only a file takes apart
+            meaning[name] = node
     return meaning

@@ -42,6 +42,13 @@ def test_quantized_weights_come_back_in_every_way(config):
     assert isinstance(at.load(data, framework="numpy").result()["weight"]["scale"], np.ndarray)
 
 
+def test_a_subclass_is_copied_also_without_a_container():
+    weight, other = (quantized(CONFIGS[0], seed).state_dict()["weight"] for seed in range(2))
+    assert_same(at.tensor_copy(weight, "cpu").result(), weight)
+    at.tensor_copy(weight, out=other).result()
+    assert_same(other, weight)
+
+
 @pytest.mark.parametrize("role", ["out", "like"])
 def test_parts_that_mean_something_else_do_not_fit(role):
     data = saved({"m": OptimState8bit.zeros((256,), signed=True)})
