@@ -143,6 +143,21 @@ def test_a_template_gives_the_keys_of_a_dcp_folder_their_types(writer, tmp_path)
         assert (found["tied"] is found["conv"], found["conv"].stride()) == (True, conv.stride())
 
 
+def test_a_template_gives_plain_values_their_enums():
+    Mode = enum.IntFlag("Mode", "READ WRITE")
+    data = saved({"phase": Phase.COLD, "mode": Mode.READ | Mode.WRITE, "lost": 7})
+    found = at.load(data, like={"phase": Phase.WARM, "mode": Mode.READ, "lost": Phase.WARM}).result()
+    assert repr(found) == repr({"phase": Phase.COLD, "mode": Mode.READ | Mode.WRITE, "lost": 7})
+
+
+def test_a_dtensor_without_memory_is_no_template_for_a_whole_tensor():
+    from torch.distributed.tensor import DTensor
+
+    abstract = torch.Tensor._make_wrapper_subclass(DTensor, (4,), device="meta")  # it needs no process group
+    with pytest.raises(TypeError, match="'w' of like is a DTensor"):
+        at.load(saved({"w": torch.ones(4)}), like={"w": abstract})
+
+
 def test_rename_keeps_plain_values_whole_where_it_can():
     tree = {"net": {"w": np.ones(1), "by_step": {3: 0.5}, "tags": {"a"}}, "old": {"lr": 0.1}, "betas": (1, 2), "e": {}}
     data = saved(tree)

@@ -20,6 +20,7 @@ import enum
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ import numpy as np
 from asynctensor._devices.place import Place
 from asynctensor._engine.regions import distinct, repeats
 from asynctensor._interop.capture import label
+from asynctensor._interop.dtensors import is_dtensor
 from asynctensor._interop.forms import Forms, is_template_array
 from asynctensor._interop.frameworks.base import Framework
 from asynctensor._interop.frameworks.jax_placed import PlacedJaxArrays
@@ -72,6 +74,9 @@ class Template:
             raise ValueError(
                 f"two leaves of like are both named {self.names[row]!r}, as a name is a path joined with dots"
             )
+        for name, leaf in zip(self.names, self.leaves, strict=True):
+            if is_dtensor(leaf):  # also a meta one, which would pass for a whole tensor
+                raise TypeError(f"{label(name)} of like is a DTensor; give it memory, and pass it as out")
         self.maker = Forms(place, placed, results)
         self.forms = list(map(self.maker.of, self.leaves, self.names))
         self.places = distinct([form.place for form in self.forms])
@@ -295,9 +300,10 @@ def _items_by_keys_of(node: Branch, stored: Skeleton) -> dict[Any, Skeleton]:
 
 
 def _in_type_of(value: Any, stored: Skeleton) -> Skeleton:
-    """A file keeps a member of an `IntEnum` or a `StrEnum` as its plain value."""
-    if isinstance(value, enum.Enum) and stored in [member.value for member in type(value)]:
-        return type(value)(stored)
+    """A file keeps a member of an `IntEnum`, an `IntFlag` or a `StrEnum` as its plain value."""
+    if isinstance(value, enum.Enum) and type(stored) is not Branch:
+        with suppress(ValueError):  # the class has lost the member
+            return type(value)(stored)
     return stored
 
 
