@@ -17,6 +17,7 @@ from asynctensor._types import Skeleton
 from asynctensor.layout._dtypes import DTYPES
 
 _MAPPINGS = ("dict", "ordered", "counter", "object")
+_KEY_TYPES = (str, int, np.integer)
 # Strings and times. `np.dtype` takes a far larger language, parts of which warn or run a parser of Python.
 _OTHER_SCALARS = re.compile(r"[<|]([SU][0-9]{1,9}|[Mm]8(\[[0-9]{0,10}[A-Za-z]{1,2}\])?)")
 
@@ -33,7 +34,7 @@ def describe_tree(node: Skeleton, name: str | None = None) -> Any:
     if node.kind in ("list", "tuple"):
         return children if node.kind == "list" else {"tuple": children}
     for key in node.keys:
-        if not isinstance(key, str | int | np.integer):
+        if not isinstance(key, _KEY_TYPES):
             raise TypeError(f"{_label(name)} has the key {key!r:.60}; the keys of a saved mapping are str or int")
     parts = [[_describe_value(key, name) for key in node.keys], children]
     kind = "object" if node.kind == "tagged" else node.kind  # so a release that lacks the tag refuses it by name
@@ -94,7 +95,7 @@ def _skeleton(node: object, name: str | None, depth: int, unused: dict[str, int]
         raise LimitError(f"its tree is nested more than {MAX_DEPTH} deep")
     if type(body) is not list:
         raise TypeError(kind)
-    keys = [_value(key) for key in body[0]] if kind in _MAPPINGS else range(len(body))
+    keys = [key if type(key) is str else _key(key) for key in body[0]] if kind in _MAPPINGS else range(len(body))
     if len(set(keys)) < len(keys):
         raise ValueError("a key is repeated")
     children = zip(keys, body[1] if kind in _MAPPINGS else body, strict=True)
@@ -117,6 +118,13 @@ def _tagged(node: object) -> tuple[str, Any]:
         return "", node
     ((kind, body),) = node.items()
     return kind, body
+
+
+def _key(node: object) -> Any:
+    key = _value(node)
+    if not isinstance(key, _KEY_TYPES):
+        raise TypeError("a key is neither a string nor an integer")
+    return key
 
 
 def _value(node: object) -> Any:

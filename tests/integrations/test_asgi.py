@@ -134,6 +134,7 @@ MALFORMED = {
     "cut in the header": (BODY[:20], "cut short"),
     "cut in the data": (BODY[:-1], "cut short"),
     "too long": (BODY + b"\0", "goes on after"),
+    "lone surrogate": (safetensors.numpy.save({"abcdef": noise(1)}).replace(b"abcdef", rb"\ud800"), "Unicode"),
     "unknown dtype": (BODY.replace(b'"F32"', b'"F33"', 1), "F33"),
 }
 

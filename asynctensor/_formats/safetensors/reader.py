@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import itemgetter, lt, mul, sub
 from typing import Any
 
@@ -41,6 +41,13 @@ def header_length(prefix: bytes, what: str) -> int:
     return length
 
 
+def check_text(text: str, role: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        raise FormatError(f"{role} {text!r:.80} is not valid Unicode, which safetensors needs") from None
+
+
 def read_table(file: ByteRanges) -> Table:
     if file.size < PREFIX_BYTES:
         raise FormatError(f"{file.name} has {file.size} bytes, too few for safetensors; it may be truncated")
@@ -63,6 +70,8 @@ def parse_header(header: bytes, what: str, size: int | None = None) -> tuple[Tab
         raise FormatError(f"the {METADATA_KEY} of {what} is not a mapping of strings to strings")
     sealed = seal.is_sealed(header, metadata, what)
     table = Table("safetensors", names=list(entries))
+    for name in filterfalse(str.isascii, table.names):  # JSON can spell a lone surrogate, which no writer takes
+        check_text(name, f"in {what}, the name")
     start = PREFIX_BYTES + len(header)
     begins, ends = _fill_columns(table, list(entries.values()), what)
     end = start + _check_coverage(table.names, begins, ends, what, start, size)

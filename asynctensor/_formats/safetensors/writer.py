@@ -12,7 +12,7 @@ from asynctensor._errors import FormatError, LimitError
 from asynctensor._formats import seal
 from asynctensor._formats.advice import advice_for
 from asynctensor._formats.safetensors.dtypes import CODE_OF_DTYPE
-from asynctensor._formats.safetensors.reader import METADATA_KEY, OWN_KEYS, PREFIX_BYTES
+from asynctensor._formats.safetensors.reader import METADATA_KEY, OWN_KEYS, PREFIX_BYTES, check_text
 from asynctensor._formats.table import DIGEST_BYTES, MAX_HEADER_BYTES, Shard
 from asynctensor.layout._dtypes import FLOAT4_X2, DType
 from asynctensor.layout._lod import Lod
@@ -117,7 +117,7 @@ def check_entry(name: str, dtype: DType, shape: tuple[int, ...]) -> None:
         raise FormatError(f"safetensors counts 4-bit values in the last dim, and {tensor} has none; reshape it to (1,)")
     if name == METADATA_KEY:
         raise FormatError(f"safetensors keeps the name {METADATA_KEY!r} for itself; rename that tensor")
-    _check_text(name, "the name")
+    check_text(name, "the name")
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
@@ -127,15 +127,8 @@ def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata must map strings to strings, but has {key!r:.60}: {value!r:.60}")
-        _check_text(key + value, "the metadata")
+        check_text(key + value, "the metadata")
     return {key: value for key, value in (metadata or {}).items() if not key.startswith(OWN_KEYS)}
-
-
-def _check_text(text: str, role: str) -> None:
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
-        raise FormatError(f"{role} {text!r:.80} is not valid Unicode, which safetensors needs") from None
 
 
 def widest_first(entries: Entries) -> Sequence[int]:
