@@ -6,8 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
-from asynctensor._errors import LimitError
-from asynctensor._trees.walk import MAX_DEPTH, child_name
+from asynctensor._trees.walk import MAX_DEPTH, child_name, too_deep
 from asynctensor._types import Tree
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
@@ -80,8 +79,7 @@ class _Replacing(NamedTuple):
         if type(node) is dict and self.skipped.issuperset(map(type, node.values())):  # an optimizer has thousands
             return node
         if depth > MAX_DEPTH:
-            where = repr(str(name)[:60])
-            raise LimitError(f"the tree is nested more than {MAX_DEPTH} deep at {where}; does it contain itself?")
+            raise too_deep(name)
         if self.for_holder is not None and is_stateful(node):
             return self.walk(self.for_holder(name, node), name, depth + 1)
         items = items_of(node)

@@ -118,6 +118,10 @@ def spelled(key: object) -> str:
     return str(key)
 
 
+def too_deep(name: str | None) -> LimitError:
+    return LimitError(f"the tree is nested more than {MAX_DEPTH} deep at {str(name)[:60]!r}; does it contain itself?")
+
+
 def nodes(skeleton: Skeleton, name: str | None = None) -> Iterator[tuple[str, Any]]:
     """Every branch, slot and plain value with its name, parents first."""
     yield name or "", skeleton
@@ -169,9 +173,7 @@ def _capture(node: Tree, name: str | None, depth: int, walk: _Walk) -> Skeleton:
         leaves.append(node)
         return Slot(len(leaves) - 1)
     if depth >= MAX_DEPTH:
-        raise LimitError(
-            f"the tree is nested more than {MAX_DEPTH} deep at {str(name)[:60]!r}; does it contain itself?"
-        )
+        raise too_deep(name)
     types = set(map(type, branch.children))
     if array_types >= types and not any(map(may_be_composite, types)):  # as in a state dict, which may hold 100,000
         keys = branch.keys

@@ -59,7 +59,7 @@ def is_channels_last(order: Sequence[int] | Strided) -> bool:
     """
     if is_laid_out(order):
         wanted = _CHANNELS_LAST.get(len(order.shape))
-        return wanted is not None and _nests_in_order(order, wanted)
+        return wanted is not None and nests_in_order(order.shape, order.strides, wanted)
     return tuple(as_numbers(order)) in _CHANNELS_LAST.values()
 
 
@@ -83,12 +83,11 @@ def same_dim_order(*tensors: Any) -> bool:
 
 def _is_default(order: Sequence[int] | Strided) -> bool:
     if is_laid_out(order):
-        return _nests_in_order(order, range(len(order.shape)))
+        return nests_in_order(order.shape, order.strides, range(len(order.shape)))
     return all(dim == position for position, dim in enumerate(as_numbers(order)))
 
 
-def _nests_in_order(tensor: Strided, order: Iterable[int]) -> bool:
+def nests_in_order(shape: Sequence[int], strides: Sequence[int], order: Iterable[int]) -> bool:
     """Whether the strides never grow along ``order``, leaving out dims of size 1."""
-    shape, strides = tensor.shape, tensor.strides
     lengths = [abs(strides[dim]) for dim in order if shape[dim] != 1]
     return all(outer >= inner for outer, inner in pairwise(lengths))

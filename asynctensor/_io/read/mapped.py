@@ -30,7 +30,7 @@ MAPPABLE = (NUMPY, TORCH, TENSOR)
 def check_mappable(place: Place, framework: str | None) -> None:
     if place is not CPU:
         raise refusal(f"arrays on {place} need a copy")
-    if framework not in (None, "saved", NUMPY.name, TORCH.name, TENSOR.name):
+    if framework not in (None, "saved", *(each.name for each in MAPPABLE)):
         raise refusal(f"framework={framework!r} needs a copy")
 
 

@@ -26,7 +26,7 @@ from asynctensor._engine.launch import Work, launch
 from asynctensor._engine.ordering import PathUse
 from asynctensor._engine.pipeline import Pipeline
 from asynctensor._engine.plans.copy import copy_regions
-from asynctensor._engine.region import Region, Shape
+from asynctensor._engine.region import Region
 from asynctensor._engine.regions import Regions, pick
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._io.read.delivery import Delivery
@@ -40,6 +40,7 @@ from asynctensor._runtime.serial import SerialQueue
 from asynctensor._runtime.tasks import call
 from asynctensor._runtime.threads import unbounded
 from asynctensor._runtime.transfer import Transfer
+from asynctensor.layout._dim_order import nests_in_order
 
 T = TypeVar("T")
 
@@ -152,7 +153,9 @@ class TreeReader:
         regions = await map_rows(pipeline, catalog, new.rows, new.frameworks, new.dtypes, verify=self._options.verify)
         orders = delivery.dim_orders
         copied = [
-            at for at, row in enumerate(new.rows) if row in orders and not _lies_in_order(regions[at], orders[row])
+            at
+            for at, row in enumerate(new.rows)
+            if row in orders and not nests_in_order(regions[at].shape, regions[at].byte_strides, orders[row])
         ]
         if copied:
             copies = delivery.allocate(self.results, new.take(copied))
@@ -170,8 +173,3 @@ class _Double(NamedTuple):
     first: int
     target: Region  # which the first is read into
     aside: Region  # which the source is read into
-
-
-def _lies_in_order(region: Region, dim_order: Shape) -> bool:
-    steps = [abs(region.byte_strides[dim]) for dim in dim_order if region.shape[dim] > 1]
-    return steps == sorted(steps, reverse=True)

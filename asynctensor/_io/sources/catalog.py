@@ -21,6 +21,7 @@ from asynctensor._runtime.threads import unbounded
 from asynctensor._stores.base import Source
 from asynctensor._trees.parts import composite_of_slots
 from asynctensor._trees.walk import Slot
+from asynctensor.layout._dtypes import DType
 from asynctensor.layout._layout import Layout, default_strides
 
 
@@ -158,8 +159,7 @@ class Catalog:
         dtype = table.dtypes[row]
         detail = table.details.get(row) or _PLAIN
         strides = None if detail.strides is None else tuple(each * dtype.itemsize for each in detail.strides)
-        flags = SWAPPED * detail.swapped | CONJ * (detail.conj and dtype.kind == "c") | NEG * detail.neg
-        return Region(IN_FILE, table.offsets[row], table.shapes[row], strides, dtype, flags=flags)
+        return Region(IN_FILE, table.offsets[row], table.shapes[row], strides, dtype, flags=flags_of(detail, dtype))
 
     async def __aenter__(self) -> Self:
         return self
@@ -174,6 +174,11 @@ class Catalog:
         self.decoded.clear()
         for file in self.files:
             file.source.close()
+
+
+def flags_of(detail: Detail, dtype: DType) -> int:
+    """Those of a region that lies in a file as `detail` says."""
+    return SWAPPED * detail.swapped | CONJ * (detail.conj and dtype.kind == "c") | NEG * detail.neg
 
 
 _PLAIN = Detail()

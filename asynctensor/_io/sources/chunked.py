@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctensor._engine.region import CONJ, IN_FILE, NEG, SWAPPED, Region, Shape, index_boxes
+from asynctensor._engine.region import IN_FILE, Region, Shape, index_boxes
 from asynctensor._formats.table import Chunked, Detail, StoredBox
+from asynctensor._io.sources.catalog import flags_of
 from asynctensor.layout._dtypes import DType
 from asynctensor.layout._layout import row_major_strides
 
@@ -32,8 +33,7 @@ class Overlap(NamedTuple):
         units = [each * dtype.itemsize for each in detail.strides or row_major_strides(self.box.shape)]
         address = offset + sum(map(mul, self.corner, units))
         strides = tuple(units[d] * by for d, by in self.steps)
-        flags = SWAPPED * detail.swapped | CONJ * detail.conj | NEG * detail.neg
-        return Region(IN_FILE, address, self.target.shape, strides, dtype, flags=flags)
+        return Region(IN_FILE, address, self.target.shape, strides, dtype, flags=flags_of(detail, dtype))
 
 
 def chunked(shape: Shape, boxes: Sequence[StoredBox]) -> Chunked:

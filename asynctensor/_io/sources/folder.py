@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from asynctensor._errors import FormatError
 from asynctensor._formats.checkpoint import dcp_metadata
 from asynctensor._formats.safetensors import shard_index
+from asynctensor._interop.matching import listed
 from asynctensor._io.sources import step_folder
 
 TORCH_DCP_NAME = ".metadata"
 _ORBAX_NAMES = frozenset({"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"})
 _VARIANT = re.compile(r"\.[\w-]+(?=\.(safetensors|bin)$)")  # the plain weights beside it are the default
-_MOST_LISTED = 10
 
 # In the order in which transformers looks for the names that it knows, and then any other single model. The patterns
 # of one line rank equally, so two files that match them are two models.
@@ -74,7 +74,7 @@ def _weights_among(names: Sequence[str], folder: str) -> str | None:
                 f"the folder {folder} has shards such as {found[0]}, but no {shard_index.INDEX_NAME} or like index"
             )
         if len(found) > 1:
-            raise FormatError(f"the folder {folder} holds several models ({_some_of(found)}); name one of them")
+            raise FormatError(f"the folder {folder} holds several models ({listed(found)}); name one of them")
         return found[0]
     return None
 
@@ -106,9 +106,4 @@ def _why_unreadable(names: Sequence[str]) -> str:
     finding = f"is a folder without weights, such as {shard_index.SINGLE_NAME}"
     if not names:
         return f"{finding}; it holds nothing"
-    return f"{finding}; it holds only {_some_of(names)}. To read one of those, name it"
-
-
-def _some_of(names: Sequence[str]) -> str:
-    more = ", ..." if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
+    return f"{finding}; it holds only {listed(names)}. To read one of those, name it"
