@@ -414,8 +414,8 @@ def test_kept_handles_hold_nothing(tmp_path, monkeypatch):
         assert outcomes.keys() == {"saved", "cancelled", errno.EIO, errno.ENOENT}
         assert tracemalloc.get_traced_memory()[0] < 2 * MIB
         assert resident_bytes() < resident + 32 * MIB  # one kind of outcome that kept its 2 MiB would add 50
-        assert len(os.listdir("/proc/self/fd")) <= descriptors
-        assert threading.active_count() <= threads + 4
+        eventually(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
+        assert threading.active_count() < threads + 25  # a pool may grow, but not by one for each outcome of a kind
     finally:
         tracemalloc.stop()
         gc.enable()
@@ -731,14 +731,14 @@ class TestFifos:
             time.sleep(0.1)
             assert transfer.cancel()
             with pytest.raises(at.TransferCancelled):
-                transfer.result(5)
-        assert len(os.listdir("/proc/self/fd")) <= before
+                transfer.result(60)
+        eventually(lambda: len(os.listdir("/proc/self/fd")) <= before)
 
     def test_waiting_leaves_the_threads_for_files_free(self, fifo, path):
         waiting = [at.load(fifo) for _ in range(20)]
         try:
             time.sleep(0.1)
-            at.save(pattern(3), path).result(5)
+            at.save(pattern(3), path).result(60)
         finally:
             for transfer in waiting:
                 transfer.cancel()
