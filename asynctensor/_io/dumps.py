@@ -82,7 +82,9 @@ class _Collector(MessageSink):
         return b"".join(self._by_offset[offset] for offset in sorted(self._by_offset))
 
 
-def loads(buffer: bytes | bytearray | memoryview, *, framework: str | None = None, max_bytes: int | None = None) -> Any:
+def loads(
+    buffer: bytes | bytearray | memoryview, *, framework: str | None = None, max_bytes: int | str | None = None
+) -> Any:
     """Give the tree in one message, as new arrays on the host, and verify it if it has checksums.
 
     This blocks the calling thread for as long as copying the arrays takes.

@@ -107,7 +107,7 @@ async def tensor_from_stream(
     seek: int = 0,
     shape: Sequence[int] | None = None,
     framework: str | None = None,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
 ) -> Any:
     """Read one of Paddle's bare tensor records, and leave the stream after it.
 
@@ -188,7 +188,7 @@ async def receive(
     dtype: DTypeLike = None,
     cast: bool = False,
     verify: bool = True,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
 ) -> Any:
     """Read one safetensors message from a byte stream, and verify it if it has checksums.
 
@@ -211,9 +211,9 @@ async def receive(
         dtype: A floating-point dtype to cast the floating-point arrays to. Other arrays keep theirs.
         cast: Whether an array of ``out`` or ``like`` may have another floating-point dtype than its source.
         verify: Whether to check the data against the message's checksums, if it has any.
-        max_bytes: The most bytes that the message's tensors may have, which is checked before any is allocated. It
-            defaults to the size of ``out`` if the whole message must fit that, or else to the size of a
-            seekable file, or else to 1 GiB.
+        max_bytes: The most bytes that the message's tensors may have, as a number or a size such as ``"64MB"``. It
+            is checked before any is allocated, and defaults to the size of ``out`` if the whole message must fit that,
+            or else to the size of a seekable file, or else to 1 GiB.
 
     Returns:
         The tree that was sent.

@@ -160,7 +160,7 @@ class _ClientLeft(HTTPException, ClientDisconnect):
 async def read_tensors(
     request: Request,
     place: PlaceLike = "cpu",
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
     *,
     expect: Expect = None,
     framework: str | None = None,

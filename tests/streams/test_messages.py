@@ -1,6 +1,7 @@
 """What `send` writes and what `receive` accepts."""
 
 import asyncio
+import gc
 import io
 import json
 import socket
@@ -12,8 +13,9 @@ import pytest
 import safetensors.numpy
 
 import asynctensor as at
+from asynctensor._stores.stream import pump
 from tests.streams.links import TwelveAtATime, TwelveAtATimeAsync, every_reader, items, link
-from tests.support import KIB, MIB, assert_same, held_stream, noise, pattern
+from tests.support import KIB, MIB, assert_same, eventually, held_stream, noise, pattern
 
 
 async def encoded(tree, **options):
@@ -318,6 +320,43 @@ async def test_a_send_behind_one_that_stopped_in_mid_message_writes_nothing():
     assert len(written) == 2
 
 
+@pytest.mark.parametrize("nbytes", [900 * KIB, 4 * MIB], ids=["without a job", "with one"])
+@pytest.mark.asyncio
+async def test_a_send_that_is_tried_again_does_not_complete_the_first_message(nbytes):
+    near, far = socket.socketpair()
+    with near, far:
+        near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 * KIB)
+        sending = asyncio.create_task(at.send(near, noise(nbytes)))
+        await anyio.wait_readable(far)
+        sending.cancel()
+        await asyncio.wait([sending])
+        for size in (1, nbytes):
+            with pytest.raises(ConnectionAbortedError, match="stopped in mid-message"):
+                await asyncio.wait_for(at.send(near, noise(size)), 60)
+    key = id(near)
+    del near, sending
+
+    def is_forgotten():
+        gc.collect()
+        return key not in pump._lines
+
+    await asyncio.sleep(0)  # the loop lets go of the tasks
+    eventually(is_forgotten)
+
+
+@pytest.mark.asyncio
+async def test_a_file_can_be_rewound_after_a_send_that_stopped():
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError("it is full")
+
+    with pytest.raises(OSError, match="it is full"):
+        await at.send(file := Full(), noise(10))
+    file.write = super(Full, file).write
+    await at.send(file, noise(10))
+    assert_same(at.loads(file.getvalue()), noise(10))
+
+
 @pytest.mark.asyncio
 async def test_a_datagram_socket_is_refused():
     near, far = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -332,3 +371,18 @@ async def test_a_datagram_socket_is_refused():
 async def test_a_limit_that_is_no_whole_number_is_named():
     with pytest.raises(TypeError, match="max_bytes must be a whole number"):
         await at.receive(io.BytesIO(), max_bytes=1e9)
+
+
+def test_a_tree_has_only_the_keys_that_could_be_sent_back():
+    def holding(key):
+        return header_of({"__metadata__": {"asynctensor.v1": json.dumps({"tree": {"dict": [[key], [1]]}})}})
+
+    assert at.loads(holding(3)) == {3: 1}
+    for key in (None, 1.5, {"bytes": ""}):
+        assert at.loads(holding(key)) == {}  # an unsealed description that does not fit is passed over
+
+
+def test_a_limit_may_be_a_size_as_text():
+    assert_same(at.loads(at.dumps(noise(1000)), max_bytes="1kB"), noise(1000))
+    with pytest.raises(at.LimitError, match="max_bytes is 1000"):
+        at.loads(at.dumps(noise(1001)), max_bytes="1kB")

@@ -42,7 +42,7 @@ class Message:
         self,
         source: StreamSource,
         options: ReadOptions,
-        max_bytes: int | None,
+        max_bytes: int | str | None,
         *,
         flat: bool = False,
         specs: Specs | None = None,

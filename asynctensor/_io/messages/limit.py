@@ -3,7 +3,7 @@
 from asynctensor._errors import LimitError, MismatchError
 from asynctensor._formats.safetensors import reader as safetensors
 from asynctensor._formats.table import MAX_HEADER_BYTES
-from asynctensor._runtime.arguments import whole_number
+from asynctensor._runtime.arguments import byte_count, whole_number
 from asynctensor._runtime.settings import KIB, MIB
 from asynctensor._stores.base import Source
 
@@ -20,11 +20,14 @@ class TooLargeForOut(OverMaxBytes, MismatchError):
 
 
 class Limit:
-    def __init__(self, max_bytes: int | None) -> None:
+    def __init__(self, max_bytes: int | str | None) -> None:
         self._given = max_bytes is not None
-        self._bytes = DEFAULT_MAX_BYTES if max_bytes is None else whole_number("max_bytes", max_bytes)
-        if self._bytes < 0:
-            raise ValueError(f"max_bytes is {max_bytes}; it cannot be negative")
+        if max_bytes is None:
+            self._bytes = DEFAULT_MAX_BYTES
+        elif isinstance(max_bytes, str):
+            self._bytes = byte_count("max_bytes", max_bytes)
+        else:
+            self._bytes = whole_number("max_bytes", max_bytes, least=0)
         self._file_bytes: int | None = None
         self._is_size_of_out = False
 

@@ -63,6 +63,7 @@ class Writer(NamedTuple):
     slice_bytes: int = _SLICE_BYTES  # the most to give it at once
     flush: Callable[[], Awaitable[object]] | None = None
     is_file: bool = False
+    can_seek: bool = False  # so its owner can take back a part of a message
 
 
 def reader_for(stream: Any) -> Reader:
@@ -118,7 +119,10 @@ def writer_for(stream: Any) -> Writer:
         if _is_async(getattr(stream, method, None)):
             flush = getattr(stream, "flush", None)
             return Writer(
-                "the stream", partial(_send_copy, getattr(stream, method)), flush=flush if _is_async(flush) else None
+                "the stream",
+                partial(_send_copy, getattr(stream, method)),
+                flush=flush if _is_async(flush) else None,
+                can_seek=hasattr(stream, "seek"),
             )
     if hasattr(stream, "drain") and hasattr(stream, "write"):
         return _draining_writer(stream)
@@ -160,6 +164,7 @@ def _file_writer(file: Any, name: str) -> Writer:
         _MOST_PER_TURN,
         partial(in_thread, file.flush, abandon=pipe) if hasattr(file, "flush") else None,
         is_file=True,
+        can_seek=not pipe,
     )
 
 

@@ -7,8 +7,10 @@ Every coroutine defined here is an event loop's. The inherited `read_into` and `
 import errno
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -196,11 +198,16 @@ def _join_line(stream_id: int, *, only_if_empty: bool = False) -> _Line | None:
         return line
 
 
-def _leave_line(stream_id: int, line: _Line) -> None:
+def _leave_line(stream: object, line: _Line, *, can_seek: bool) -> None:
+    """If the last sender leaves a message unfinished, it keeps its place while the stream lives, to stop later ones."""
     with _lines_lock:
+        if line.senders == 1 and line.is_in_message and not can_seek:
+            with suppress(TypeError):  # it has no weak references
+                weakref.finalize(stream, _lines.pop, id(stream), None)
+                return
         line.senders -= 1
         if not line.senders:
-            _lines.pop(stream_id, None)
+            _lines.pop(id(stream), None)
 
 
 @after_fork
@@ -274,7 +281,7 @@ class StreamSink(MessageSink):
                 await self._writer.write(view[start : start + self._writer.slice_bytes])
             line.is_in_message = False
         finally:
-            _leave_line(id(self.stream), line)
+            _leave_line(self.stream, line, can_seek=self._writer.can_seek)
             if line.senders and line.first is not None:
                 line.first.set()
         if self._writer.flush is not None:
@@ -287,7 +294,7 @@ class StreamSink(MessageSink):
         try:
             result = await _pump(job, self.sequencer, partial(self._serve, line))
         finally:
-            _leave_line(id(self.stream), line)
+            _leave_line(self.stream, line, can_seek=self._writer.can_seek)
         if self._writer.flush is not None:
             await self._writer.flush()
         return result
