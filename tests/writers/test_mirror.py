@@ -115,6 +115,16 @@ def test_the_latest_step_is_copied_in_place_of_a_deleted_one(kind, tmp_path, mon
     assert mirror.steps() == [1, 2]
 
 
+def test_a_save_that_was_replaced_since_its_copy_is_not_best(kind, tmp_path):
+    with kind(tmp_path / "run", mirror=kind(tmp_path / "mirror")) as ckpt:
+        save(ckpt, 2)
+    with kind(tmp_path / "run") as ckpt:
+        ckpt.save(2, state(2), metrics={"loss": 9}).result()
+        save(ckpt, 3)
+    ckpt = kind(tmp_path / "run", mirror=kind(tmp_path / "mirror"), best_by=("loss", "min"))
+    assert (ckpt.best_step(), restored(ckpt, "best")) == (3, 3)
+
+
 def test_an_older_step_that_is_copied_in_does_not_displace_the_last(kind, tmp_path):
     mirror = kind(tmp_path / "mirror")
     with kind(tmp_path / "old") as old, kind(tmp_path / "run", mirror=mirror, mirror_every=10) as ckpt:

@@ -27,7 +27,9 @@ def best_commits(root: StepDirectory, retention: Retention) -> tuple[list[Commit
     """Give the commits that have the metric, from the best whole one down, and all commits. It blocks."""
     commits = root.commits()
     while True:
-        ranked = retention.ranked(commits, root.metrics_if_readable)
+        serials = {commit.step: commit.serial for commit in commits}  # a mirror may hold a save that was replaced since
+        current = [commit for commit in commits if commit.serial == serials[commit.step]]
+        ranked = retention.ranked(current, root.metrics_if_readable)
         while ranked and not root.is_whole(ranked[0]):
             del ranked[0]
         before, commits = commits, root.commits()
