@@ -5,6 +5,7 @@ docs/internals/architecture.md explains the design, and docs/internals/extending
 
 from asynctensor._background.backlog import not_reentrant
 from asynctensor._background.dcp_folder import Attempt, DcpFolder
+from asynctensor._background.deferral import with_states
 from asynctensor._background.detached import Builder, Detached, Parts, snapshot_tree
 from asynctensor._background.files import (
     check_savable,
@@ -78,6 +79,7 @@ __all__ = [  # noqa: RUF022
     "StepKeeper",
     "checked_step",
     "least_sizes",
+    "with_states",
     # Checkpoints of many ranks.
     "DISTRIBUTED",
     "Attempt",

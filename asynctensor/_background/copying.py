@@ -56,6 +56,8 @@ class Copying:
         job = pipeline.job
         originals = self.sources.regions.take(rows)
         if is_streamed or self._has_exports:
+            if self._early is not None:  # the job itself reads them, where they lie
+                job.watch.add(self._early.check_unmoved, len(rows), since=tracing.now(), is_source=True)
             return await _run_part(job, events, copies, lambda part: copy_regions(part, copies, originals))
         if not self._deferred:
             work = partial(self._copy_and_fence, copies, originals, self.sources, end_stall)

@@ -5,19 +5,27 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, SupportsFloat, final
 
-from asynctensor._background import MODES, SINGLE, BaseCheckpointer, Mode, Retention, checked_step, not_reentrant
+from asynctensor._background import (
+    MODES,
+    SINGLE,
+    BaseCheckpointer,
+    Mode,
+    Retention,
+    checked_step,
+    not_reentrant,
+    with_states,
+)
 from asynctensor._checkpoint.rank_trees import PerRank
 from asynctensor._checkpoint.restore import Restore
 from asynctensor._checkpoint.save import Save, SaveHistory
 from asynctensor._engine.launch import reading
-from asynctensor._interop.frameworks.registry import ARRAY_TYPES
 from asynctensor._io.read.options import Missing, ReadOptions
 from asynctensor._io.read.selection import Rename
 from asynctensor._io.read.slices import Slices
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
 from asynctensor._runtime.transfer import Transfer
-from asynctensor._trees.stateful import with_states
+from asynctensor._trees.stateful import state_of
 from asynctensor._types import DTypeLike, PlaceLike, Tree
 
 
@@ -113,7 +121,7 @@ class Checkpointer(BaseCheckpointer):
 
     @not_reentrant()
     def _start_save(self, step: int, state: Tree, metrics: object, changed_by: object) -> Transfer[Transfer[None]]:
-        state = with_states(state, ARRAY_TYPES)
+        state = with_states(state, lambda _, holder: state_of(holder))
         save = Save(self._history, step, state, self._keeper.retention.checked_metrics(metrics), changed_by)
         label = f"the checkpoint of step {step} in {self._root.name}"
         return self._writer.start(label, save.snapshot, save.run, self._root.location, self._root.folder(step))

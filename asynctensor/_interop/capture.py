@@ -184,6 +184,14 @@ class Captured(Arrays):
                 return first + row
         return None
 
+    def moved_among(self, rows: Sequence[int]) -> int | None:
+        for stretch in alike(pick(self.frameworks, rows)):
+            own = rows[stretch]
+            find = self.frameworks[own[0]].find_moved(pick(self.leaves, own), self.regions.take(own))
+            if find is not None and (position := find()) is not None:
+                return own[position]
+        return None
+
     def watch(self, job: Job[Any]) -> None:
         """For destinations, before the launch: have `job` fail if their memory moves while it is using them."""
         if self._finders:

@@ -50,11 +50,6 @@ def items_of(node: Any) -> dict[Any, Any] | None:
     return None
 
 
-def with_states(tree: Tree, array_types: Set[type] = frozenset()) -> Tree:
-    """The tree with each object's state in its place. It runs the caller's code."""
-    return replace_leaves(tree, lambda name, leaf: leaf, lambda name, holder: state_of(holder), array_types)
-
-
 def replace_leaves(
     tree: Tree,
     for_leaf: Callable[[str | None, Any], Any],

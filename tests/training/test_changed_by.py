@@ -1,6 +1,7 @@
 """With `changed_by`, an optimizer's tensors are copied beside training, and every step still restores bit for bit."""
 
 import copy
+import gc
 import threading
 import time
 
@@ -173,14 +174,52 @@ def test_a_small_change_to_a_view_of_a_flat_buffer_fails_the_save(ckpt, gate, ot
         pending.result(60)
 
 
-def test_a_buffer_may_change_although_it_shares_the_storage_of_a_parameter(ckpt, gate):
+def test_a_parameter_that_shares_the_storage_of_a_buffer_is_not_deferred(ckpt, gate):
+    """They have one version counter, so a small write to the parameter could not be told from the buffer's update."""
     weight, buffer = torch.zeros(MIB + 4).split(MIB)
     optimizer = torch.optim.SGD([torch.nn.Parameter(weight)])
     pending = ckpt.save(1, {"weight": weight, "buffer": buffer}, changed_by=optimizer).result(60)
     buffer += 1
+    weight[12345] = 1
     gate.set()
     pending.result(60)
-    assert not at.load(ckpt.path(1)).result(60)["buffer"].any()
+    assert not any(each.any() for each in at.load(ckpt.path(1)).result(60).values())
+
+
+@pytest.mark.parametrize("others", [4, 2 * MIB])
+def test_a_buffer_may_be_resized_once_it_is_copied(ckpt, gate, others):
+    parameter, optimizer = weights()
+    state = {"buffer": torch.zeros(others), "weight": parameter.detach()}
+    pending = ckpt.save(1, state, changed_by=optimizer).result(60)
+    state["buffer"].resize_(3 * MIB).fill_(1)
+    gate.set()
+    pending.result(60)
+    assert torch.equal(at.load(ckpt.path(1)).result(60)["buffer"], torch.zeros(others))
+
+
+def test_a_resized_buffer_does_not_hide_a_moved_parameter(ckpt, gate):
+    parameter, optimizer = weights()
+    state = {"buffer": torch.zeros(4), "weight": parameter.detach()}
+    pending = ckpt.save(1, state, changed_by=optimizer).result(60)
+    state["buffer"].resize_(MIB)
+    parameter.share_memory_()
+    gate.set()
+    with pytest.raises(at.SourceChanged, match="'weight' was moved"):
+        pending.result(60)
+
+
+def test_a_renormalized_embedding_is_found_after_the_collector_is_frozen(ckpt, gate):
+    model = torch.nn.Sequential(torch.nn.Embedding(600, 512, max_norm=1.0))
+    expected = on_host(model.state_dict())
+    gc.freeze()
+    try:
+        pending = ckpt.save(1, {"model": model}, changed_by=torch.optim.SGD(model.parameters())).result(60)
+    finally:
+        gc.unfreeze()
+    model(torch.tensor([3]))
+    gate.set()
+    pending.result(60)
+    assert torch.equal(at.load(ckpt.path(1)).result(60)["model"]["0.weight"], expected["0.weight"])
 
 
 @pytest.mark.gpu(torch=True)

@@ -28,7 +28,7 @@ def queue_fill(sim, stream, tensor, values):
     sim.copy(0, stream, tensor._region().address, values.ctypes.data, values.nbytes, "upload")
 
 
-def saved_despite_the_next_step(root, sim, mode):
+def saved_despite_the_next_step(root, sim, mode, seconds=0.3):
     before, after = pattern(50_000), pattern(50_000, seed=1)
     weights = on("sim:0", np.zeros_like(before))
     with at.Checkpointer(root, snapshot=mode) as checkpoints:
@@ -40,7 +40,7 @@ def saved_despite_the_next_step(root, sim, mode):
             checkpoints.save(1, weights).result(60)  # with both streams held, so the host has waited for neither
             queue_fill(sim, stream, weights, after)
             stream.launch(overtaken.set)
-        overtaken.wait(0.3)
+        overtaken.wait(seconds)
         gate.set()
         return np.array_equal(restored(checkpoints, framework="numpy")[1], before)
 
@@ -54,7 +54,7 @@ def test_the_fence_holds_back_the_next_step(tmp_path, sim, mode):
 def test_without_the_fence_the_next_step_overtakes(tmp_path, sim, mode, monkeypatch):
     monkeypatch.setattr(copying, "order_after", lambda place, stream, events: None)
     with pytest.raises(at.SourceChanged):
-        saved_despite_the_next_step(tmp_path, sim, mode)
+        saved_despite_the_next_step(tmp_path, sim, mode, seconds=60)
 
 
 def test_a_later_transfer_from_another_stream_waits_for_the_snapshot(tmp_path, sim):

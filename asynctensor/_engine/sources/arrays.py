@@ -79,6 +79,10 @@ class Arrays:
         """One whose framework has moved it to other memory."""
         return None
 
+    def moved_among(self, rows: Sequence[int]) -> int | None:
+        """The same for some rows, which is slower. A subclass of which only some are taken overrides it."""
+        return self.moved_row()
+
     def sample_points(self, rows: Sequence[int], *, on_host: bool) -> Points:
         return points_of(self.regions, rows, on_host=on_host)
 

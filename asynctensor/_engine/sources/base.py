@@ -121,7 +121,7 @@ class Sources:
     def _take_late(self, rows: set[int], written: Future[list[Event]], taken: Future[None]) -> None:
         """On the thread of the job that wrote them."""
         try:
-            self._check_unmoved()
+            self.check_unmoved()
             for group in self._groups:
                 if own := [row for row in group.rows if row in rows]:
                     self._take(group._replace(rows=own), written.result())
@@ -153,8 +153,11 @@ class Sources:
         self._events.append(event)
         self._arrivals.append(arrival)
 
-    def _check_unmoved(self) -> None:
-        if (row := self._arrays.moved_row()) is not None:
+    def check_unmoved(self) -> None:
+        """Rows outside the groups are not read from where they lie, and so may move."""
+        if self._arrays.moved_row() is None:
+            return
+        if (row := self._arrays.moved_among([row for group in self._groups for row in group.rows])) is not None:
             raise SourceChanged(f"{self._arrays.label(row)} {MOVED}")
 
 

@@ -27,7 +27,7 @@ class WatchedSources(Sources):
     """`advice` ends the message of a `SourceChanged`, with what to do instead in this call.
 
     `copied` has the rows that are in none of the `groups`, since the call has copied them. With `is_strict`, a write
-    that is counted for a view is taken for a change of it, unless one of those rows shares its storage.
+    that is counted for a view is taken for a change of it, so none of those rows may share its storage.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class WatchedSources(Sources):
 
     async def _sample_once_filled(self, group: Group, events: list[Event]) -> None:
         await all_of(map(completion_of, events))
-        self._check_unmoved()
+        self.check_unmoved()
         self._sample_on_host(group)
 
     def _sample_on_device(self, group: Group, points: Points, work: DeviceWork) -> None:
@@ -140,7 +140,7 @@ class WatchedSources(Sources):
     def _check_usable(self) -> None:
         if self._spoiled is not None:
             raise SourceChanged(self._spoiled)
-        self._check_unmoved()
+        self.check_unmoved()
 
     def check_on_host(self) -> None:
         if self.fence.done():
@@ -157,10 +157,7 @@ class WatchedSources(Sources):
         counted = [row for row, (before, now) in pairs if before is not None and now not in (None, before)]
         if not self._is_strict or self._late:  # an earlier job's write may be counted for the neighbours too
             return list(filter(self._arrays.owns_version, counted))
-        owners = self._arrays.regions.all_owners()
-        watched = {row for group in self._groups for row in group.rows}
-        shared = {id(owner) for row, owner in enumerate(owners) if row not in watched}
-        return [row for row in counted if self._arrays.owns_version(row) or id(owners[row]) not in shared]
+        return counted
 
     def follow_fence(self) -> None:
         if not self._is_followed and not self._is_released:
@@ -195,7 +192,7 @@ class WatchedSources(Sources):
         if was_queued and not self._is_followed:
             self._check_devices_counters()
         if self._uploads_pinned:
-            self._check_unmoved()
+            self.check_unmoved()
             places = self._arrays.regions.places
             self._raise_for([row for row in self._counted_changes() if places[row] is PINNED], but=self._overwritten)
             self._compare(self._in_pinned, but=self._overwritten)

@@ -21,15 +21,21 @@ from typing import Any, Literal
 from torch.distributed import ProcessGroup
 
 from asynctensor import Transfer
-from asynctensor._background import DISTRIBUTED, BaseCheckpointer, DistributedSave, Retention, Turn, checked_step
+from asynctensor._background import (
+    DISTRIBUTED,
+    BaseCheckpointer,
+    DistributedSave,
+    Retention,
+    Turn,
+    checked_step,
+    with_states,
+)
 from asynctensor._checkpoint.rank_trees import PerRank
 from asynctensor._checkpoint.restore import Restore
-from asynctensor._interop.frameworks.registry import ARRAY_TYPES
 from asynctensor._interop.ranks import Ranks
 from asynctensor._io.read.options import Missing, ReadOptions
 from asynctensor._io.read.selection import Rename
 from asynctensor._io.read.slices import Slices
-from asynctensor._trees.stateful import replace_leaves
 from asynctensor._types import DTypeLike, PlaceLike, Tree
 from asynctensor.integrations.dcp._state import RankState, StateParts
 from asynctensor.integrations.dcp._steps import DcpPlugin, StepWriter
@@ -130,7 +136,7 @@ class Checkpointer(BaseCheckpointer):
     ) -> Transfer[Transfer[None]]:
         step = checked_step(step)
         save = DistributedSave(self._keeper, step, self._keeper.retention.checked_metrics(metrics))
-        state = replace_leaves(state, lambda _, leaf: leaf, restorable_state_of, ARRAY_TYPES)
+        state = with_states(state, restorable_state_of)
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, as for dcp.save, not a {type(state).__name__}")
         parts = StateParts()
