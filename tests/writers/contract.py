@@ -360,8 +360,14 @@ class OwnsItsRoot(Contract):
     def test_a_writer_that_is_dropped_lets_go(self, store):
         self.job(store).save(5, state_of(5))
         at_rest()
-        gc.collect()
-        self.saved(store, 4)
+
+        def is_free():  # the thread that ended its save may hold it a moment longer
+            gc.collect()
+            return not self.is_refused(successor, 4)
+
+        with self.job(store) as successor:
+            eventually(is_free, 60)
+        assert self.latest(store) == 4
 
     @pytest.mark.parametrize("moment", ["between saves", "during a save", "and has closed since"])
     def test_a_job_that_could_not_refuse_its_twin_is_fenced_for_good(self, store, monkeypatch, moment):

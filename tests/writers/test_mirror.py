@@ -115,6 +115,17 @@ def test_the_latest_step_is_copied_in_place_of_a_deleted_one(kind, tmp_path, mon
     assert mirror.steps() == [1, 2]
 
 
+def test_a_deleted_step_stays_until_it_is_deleted_from_the_mirror_too(kind, tmp_path):
+    mirror = kind(tmp_path / "mirror")
+    with kind(tmp_path / "run", mirror=mirror) as ckpt:
+        save(ckpt, 1, 2)
+        mirror.wait().result()
+        ckpt.delete(2).result()
+        assert restored(ckpt) == 2
+        mirror.delete(2).result()
+        assert (ckpt.steps(), restored(ckpt)) == ([1], 1)
+
+
 def test_a_save_that_was_replaced_since_its_copy_is_not_best(kind, tmp_path):
     with kind(tmp_path / "run", mirror=kind(tmp_path / "mirror")) as ckpt:
         save(ckpt, 2)
