@@ -203,7 +203,7 @@ class Checkpointer(BaseCheckpointer):
         return restore.launch(job, reading(self._root.location))  # and so after the saves that were called earlier
 
     def delete(self, step: int) -> Transfer[None]:
-        """Start to remove a step, after the saves and restores that were called earlier.
+        """Start to remove a step, after the saves and restores that were called earlier. Its copy in a mirror stays.
 
         If an earlier save failed and nobody has seen the error, this raises it and removes nothing.
 

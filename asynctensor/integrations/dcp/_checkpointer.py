@@ -226,7 +226,7 @@ class Checkpointer(BaseCheckpointer):
         return self._writer.read_together(label, "restore", restore.launch, progress)
 
     def delete(self, step: int) -> Transfer[None]:
-        """Start to remove a step, after the saves so far.
+        """Start to remove a step, after the saves so far. Its copy in a mirror stays.
 
         If an earlier save failed and no rank has seen the error, this raises it and removes nothing.
 
