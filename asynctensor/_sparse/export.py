@@ -22,7 +22,7 @@ class ExportData(NamedTuple):
         keys: The keys.
         values: The row of each key. An erased key's row is zeros.
         statuses: For each key, 0 if it is unchanged, 1 if it is modified and 2 if it is erased. The first delta
-            of a table that was saved may end with an entry of status 3, which is no key and is meant for ``update``.
+            of a table that was saved may end with entries of status 3, which are no keys and are meant for ``update``.
 
     Example:
         >>> keys, values, statuses = at.MapTensor("int64", "float32", 4).export().result()
@@ -52,9 +52,9 @@ class Snapshot:
         erased = table.erased["keys"][table.erased.used()]
         self.changed_keys: Keys = np.concatenate([live["keys"][modified], erased, live["keys"][self._expired]])
         self._keys = self.changed_keys if incremental else live["keys"][self._positions]
-        self._is_complete = incremental and self.had_unnoted_erasures
-        if self._is_complete:
-            self._keys = np.append(self._keys, table.origin)
+        self._key_count = len(self._keys)
+        if incremental and self.had_unnoted_erasures:
+            self._keys = np.append(self._keys, np.array(table.origins, np.int64))
         self.length = len(self._keys)
         self.delivered = 0  # rows before this one will not be read again
         self._aside = GrowingArray(np.uint8, (table.options.row_bytes,))
@@ -94,8 +94,7 @@ class Snapshot:
         statuses = np.full(len(keys), ERASED, np.int32)
         live = values[: len(positions)]
         statuses[: len(positions)] = MODIFIED
-        if self._is_complete and stop >= self.length:
-            statuses[-1] = COMPLETE
+        statuses[max(0, self._key_count - start) :] = COMPLETE
         values[len(positions) :].view(np.uint8)[...] = 0
         await table.read(pipeline, positions, live)
         if self._aside_at is not None and live.size:

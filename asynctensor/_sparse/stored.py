@@ -66,8 +66,8 @@ class History:
     async def state(self, pipeline: Pipeline, previous: Mapping[str, Any]) -> dict[str, Any]:
         table = self._table
         tables = _key_tables(self._table)
-        if not table.origin and not table.may_have_replicas:
-            table.origin = 1 + secrets.randbelow(_ORIGINS - 1)
+        if len(table.origins) < table.period and not table.may_have_replicas:
+            table.origins.append(secrets.randbelow(_ORIGINS))
         changes = self._changes_after(previous)
         if changes is None:
             state = {"parts": 1, "delta_rows": 0}
@@ -127,7 +127,7 @@ def _plain_values(table: SparseTable) -> dict[str, Any]:
         "value_shape": ",".join(map(str, options.value_shape)),
         "default_value": np.complex128(default) if isinstance(default, complex) else default,
         "may_have_replicas": table.may_have_replicas,
-        "origin": table.origin,
+        "origins": ",".join(map(str, table.origins)),
         "has_unnoted_erasures": table.has_unnoted_erasures,
         "on_device": not table.rows.place.is_host,
         **{name: getattr(table, name) for name in _COUNTERS},
@@ -150,14 +150,15 @@ def rebuilt(state: Mapping[str, Any], place: Place) -> tuple[SparseTable, list[S
         for name, bound in _COUNTERS.items():
             setattr(table, name, _number(state, name, 0, bound))
         table.may_have_replicas = state.get("may_have_replicas") is not False  # release 0.1 did not note it
-        table.origin = _number(state, "origin", 0, _ORIGINS) if "origin" in state else 0
+        table.origins = _origins(state, table)
+        table.loaded_periods = len(table.origins)
         table.has_unnoted_erasures = state.get("has_unnoted_erasures") is True
         _number(state, "delta_rows", 0, 2**63)
         parts = range(_number(state, "parts", 1, len(state)))
         rows = [each for part in parts for each in _apply_part(table, state, part)]
         _check_whole(table)
-        if table.origin and not table.exported:
-            table.loaded_period = table.end_period()
+        if table.loaded_periods == table.period:
+            table.end_period()
     except (TypeError, ValueError, OverflowError) as error:
         if isinstance(error, AsyncTensorError):
             raise
@@ -175,6 +176,15 @@ def _options(state: Mapping[str, Any]) -> Options:
             raise ValueError(f"{name!r} is {given[name]!r:.80}, which names no type of numbers")
     given["value_shape"] = [int(size) for size in given["value_shape"].split(",") if size]
     return checked_options(**given)
+
+
+def _origins(state: Mapping[str, Any], table: SparseTable) -> list[int]:
+    text = state.get("origins", "")
+    origins = [int(each) for each in str(text).split(",") if each]
+    fits_periods = table.may_have_replicas or len(origins) == table.period
+    if not (fits_periods and len(origins) <= table.period and all(0 <= each < _ORIGINS for each in origins)):
+        raise ValueError(f"'origins' is {text!r:.80}, and not a number below {_ORIGINS} for each of its first periods")
+    return origins
 
 
 def _entry(state: Mapping[str, Any], name: str) -> Any:

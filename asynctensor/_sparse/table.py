@@ -23,7 +23,7 @@ from asynctensor._sparse.options import Options
 from asynctensor._sparse.rows import RowMemory
 
 UNCHANGED, MODIFIED, ERASED = 0, 1, 2
-COMPLETE = 3  # ends a delta that lists every live key in place of the erasures. Its key is the table's `origin`
+COMPLETE = 3  # ends a delta that lists every live key in place of the erasures, once for each of `origins` as a key
 _IMPORTED = 0  # as a period: before every export
 
 
@@ -48,9 +48,11 @@ class SparseTable:
         self.exported = 0
         self.may_have_replicas = False  # until the first export or import, erasures are not noted
         # A saved copy may become a replica before that. These three let the first delta bring it up to date.
-        self.origin = 0  # drawn at the first save, and the same in all that are loaded from it
+        # Until then a load ends a period, and a save gives it a random number. So two tables that descend from one
+        # file can tell the keys that they had in common from those that each has written since.
+        self.origins: list[int] = []  # of the periods from 1 on
+        self.loaded_periods = 0  # how many of those came with the file
         self.has_unnoted_erasures = False
-        self.loaded_period = 0  # keys up to this period came with the file
 
     async def get(self, pipeline: Pipeline, keys: Keys, out: Region, *, insert: bool) -> None:
         positions = self.live.find(keys)
@@ -107,7 +109,7 @@ class SparseTable:
 
     async def update(self, pipeline: Pipeline, keys: Keys, values: Region, statuses: npt.NDArray[Any]) -> None:
         is_end = statuses == COMPLETE
-        is_complete = self.origin in keys[is_end]
+        common_periods = 1 + np.flatnonzero(np.isin(self.origins[: self.loaded_periods], keys[is_end]))
         (chosen,) = (~is_end).nonzero()
         chosen = chosen.take(distinct(keys.take(chosen))[0])
         is_erased = statuses.take(chosen) == ERASED
@@ -119,9 +121,8 @@ class SparseTable:
         self.may_have_replicas = True
         self.live.discard(gone)
         self.pending.discard(gone)
-        if is_complete:  # each key that its source still has is imported by now
-            periods = self.live["periods"]
-            self.live.remove(self.live.used((periods != _IMPORTED) & (periods <= self.loaded_period)))
+        if len(common_periods):  # each key that its source still has is imported by now
+            self.live.remove(self.live.used(np.isin(self.live["periods"], common_periods)))
 
     async def _write(
         self,
@@ -219,7 +220,7 @@ class SparseTable:
         pipeline.job.check()
         self.erased.add(self.live["keys"][noted], periods=self.period)
         self.live.remove(positions)
-        if self.origin and len(noted) < len(positions):
+        if self.origins and len(noted) < len(positions):
             self.has_unnoted_erasures = True
 
     def is_modified(self) -> npt.NDArray[np.bool_]:

@@ -26,7 +26,7 @@ def test_a_table_that_is_never_exported_does_not_grow(filters):
             table.erase(keys)
         sizes.append(len(stored(table)))
         table = at.load(stored(table)).result()
-    assert sizes[-1] == sizes[3]
+    assert sizes[-1] - sizes[3] < 8 * 32  # each load adds a number to `origins`
 
 
 def test_a_compacted_table_still_tells_the_replica_of_erasures():
@@ -64,6 +64,25 @@ def test_the_first_delta_updates_a_replica_that_was_loaded_from_a_file(rows, res
     assert (keys_of(replica), keys_of(fork), keys_of(stranger)) == ([2, 3, 4], [2, 3, 4, 9], [2, 3, 4, 8])
     assert replica.get([2, 3, 4]).result().tolist() == table.get([2, 3, 4]).result().tolist()
     assert len(table.export(incremental=True).result().keys) == 0
+
+
+@pytest.mark.parametrize("has_imported", [False, True])
+def test_a_reloaded_copy_keeps_its_own_keys_and_loses_those_of_its_resumed_source(has_imported):
+    table = at.MapTensor("int64", "float32", 1)
+    table.get([1, 2])
+    table = at.load(stored(table)).result()
+    table.get([3, 4])
+    fork = at.load(stored(table)).result()
+    fork.get([9])
+    if has_imported:
+        fork.update((np.array([8]), np.ones((1, 1), "float32"), np.array([1])))
+    fork = at.load(stored(fork)).result()
+    table.erase([1, 3])
+    table = at.load(stored(table)).result()
+    stored(table)
+    for data, _ in table.export_slices(incremental=True, rows=2):
+        fork.update(data)
+    assert keys_of(fork) == [2, 4, *[8] * has_imported, 9]
 
 
 def test_a_cancelled_first_delta_loses_no_erasure():

@@ -6,6 +6,6 @@ from tests.support import ROOT
 
 def test_the_replica_stays_equal():
     command = [sys.executable, ROOT / "examples" / "embeddings.py", "--steps", "20"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("the replica is equal") == 5

@@ -84,7 +84,7 @@ def test_the_stored_names_of_version_1():
         "key_dtype value_dtype value_shape default_value permit_filter_value evict_filter_value refresh_on_read seed"
     )
     others = "version on_device clock period exported token parts delta_rows"
-    others += " may_have_replicas origin has_unnoted_erasures"
+    others += " may_have_replicas origins has_unnoted_erasures"
     part = "live/extent live/used live/keys live/periods live/stamps live/rows erased/extent pending/extent"
     state = table(keys=[1], evict_filter_value=1)._stored_state().result()
     assert set(state) == {*options.split(), *others.split(), *(f"0/{name}" for name in part.split())}
