@@ -147,6 +147,7 @@ class Subscriber:
         self._progress = Progress()
         self._fetches: set[Job[Any]] = set()
         self._has_left = False
+        self._has_pinned = False  # since `async for` last asked for an update
 
     @property
     def version(self) -> int | None:
@@ -195,12 +196,16 @@ class Subscriber:
         """
         if version is not None:
             version = whole_number("version", version, least=1)
+            self._has_pinned = True
         return self._fetch(version, iterating=False)
 
     def __aiter__(self) -> Self:
+        if self._has_pinned:  # only a new loop ends a rollback, so one that rolls back in its body does not go round
+            self._progress.iterated = None
         return self
 
     async def __anext__(self) -> Update:
+        self._has_pinned = False
         try:
             if not self._has_left:
                 update = await self._fetch(None, iterating=True)

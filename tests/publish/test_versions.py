@@ -238,3 +238,19 @@ async def test_an_update_whose_apply_was_cancelled_is_offered_again(tmp_path, si
             await applying
         again = await asyncio.wait_for(anext(subscriber), 60)
         assert_weights(await again.apply(out), weights_at(2))
+
+
+@pytest.mark.asyncio
+async def test_a_new_loop_ends_a_rollback_and_a_running_one_does_not(tmp_path):
+    publish_steps(tmp_path, [1, 2])
+    async with at.Subscriber(tmp_path) as subscriber, asyncio.timeout(60):
+        out = None
+        for _ in range(2):
+            async for update in subscriber:
+                out = await update.apply(out)
+                break
+            assert_weights(out, weights_at(2))
+            await (await subscriber.fetch(1)).apply(out)
+        waiting = asyncio.create_task(anext(subscriber))
+        await asyncio.to_thread(publish_steps, tmp_path, [3])
+        assert (await waiting).version == 3
