@@ -201,14 +201,14 @@ def test_updates_follow_a_root_through_sleeps_and_failures(tiny, tmp_path, is_ti
         assert_serves(3)
 
         query = "model.layers.0.self_attn.q_proj.weight"
-        publish({query: weights[query] + 1, "unknown": torch.ones(1)})  # it fails with a fused layer half filled
+        publish({query: weights[query], "unknown": torch.ones(1)} | weights)  # it fails with a fused layer half filled
         with pytest.raises(ValueError, match="unknown"):
             update()
         update(version=2, exact=True)
         assert_serves(2)
         version = publish({name: tensor for name, tensor in weights.items() if "down_proj" not in name})
-        with pytest.raises(at.MismatchError, match=r"nothing for .*layers\.0\.mlp\.down_proj"):
-            update(version=version)
+    with following(tmp_path / "root", config, model) as update, pytest.raises(at.MismatchError, match="may sleep"):
+        update(version=version)
 
 
 class Plain(torch.nn.Module):
@@ -239,7 +239,9 @@ def plain(request, tmp_path, monkeypatch, one_rank):
         direct.record_checkpoint_layout(model)
         monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
     config = mock.MagicMock(speculative_config=None)
-    config.model_config.configure_mock(quantization=None, word_embeddings_untied_by_checkpoint=False)
+    config.model_config.configure_mock(
+        quantization=None, enable_sleep_mode=False, word_embeddings_untied_by_checkpoint=False
+    )
     with following(tmp_path, config, model) as update:
         yield model, update
 
@@ -293,6 +295,41 @@ def test_a_failure_before_the_weights_are_in_hand_leaves_the_model(plain, tmp_pa
     (mended,) = publish_plain(tmp_path, [4])
     update(version=4, exact=True)
     assert_holds(model, mended)
+
+
+@pytest.mark.parametrize("plain", ["layerwise"], indirect=True)  # a direct reload takes no part of the weights
+def test_a_version_with_fewer_tensors_is_not_mixed_with_another(plain, tmp_path):
+    model, update = plain
+    part = {"trained.weight": torch.ones(100, 200)}
+    whole = {name: torch.zeros(100, 200) for name in model.state_dict()}
+    with at.Publisher(tmp_path, keep=3) as publisher:
+        for weights in (part, whole | {"unknown": torch.ones(1)}, whole):
+            publisher.publish(weights).result().result()
+    frozen = model.frozen.weight.clone()
+    update(version=1, exact=True)
+    assert_holds(model, {"frozen.weight": frozen, **part})
+    with pytest.raises(ValueError, match="unknown"):
+        update(version=2, exact=True)
+    with pytest.raises(at.MismatchError, match=r"nothing for frozen\.weight.*last update failed"):
+        update(version=1, exact=True)
+    update(version=3)
+    with pytest.raises(at.MismatchError, match=r"version 1 has nothing for frozen\.weight"):
+        update(version=1, exact=True)
+    assert_holds(model, whole)
+
+
+def test_a_pin_follows_a_host_copy_that_could_not_be_made_anew(plain, tmp_path):
+    model, update = plain
+    (first,) = publish_plain(tmp_path, [1])
+    update(version=1)
+    with at.Publisher(tmp_path) as publisher:
+        publisher.publish({name: tensor.half() for name, tensor in first.items()}).result().result()
+    failing = mock.patch("asynctensor._publish.applying.Application._make_arrays", side_effect=MemoryError)
+    with failing, pytest.raises(MemoryError):
+        update(version=2)
+    discard_weights(model)
+    update(version=1, exact=True)
+    assert_holds(model, first)
 
 
 def test_a_new_root_is_followed(plain, tmp_path):

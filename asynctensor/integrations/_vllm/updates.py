@@ -60,6 +60,8 @@ class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
         self._next = self._subscriber.fetch()  # it downloads while vLLM goes on serving
         self._weights: Tree = None
         self._served = 0  # the version that the model was given last
+        self._updated: set[str] = set()  # the tensors that updates have given it, which each later one must replace
+        self._is_undefined = False  # the last reload failed
 
     def start_weight_update(self) -> None:
         pass
@@ -126,10 +128,19 @@ class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
         self._weights = None
         if subscriber.version is None:  # the update may have only deltas
             return False
+        subscriber._progress.forget()  # noqa: SLF001  # no deltas can follow if the new copy finds no memory
         return self._apply(subscriber, update)
 
     def _reload(self) -> None:
         _, names, tensors = flatten(self._weights, is_array)
+        if stale := sorted(self._updated.difference(names)):
+            raise MismatchError(
+                f"version {self._served} has nothing for {listed(stale)}, so the model would mix it with an earlier "
+                "update; if they were only renamed, call init_weight_transfer_engine again",
+                stale,
+            )
+        was_undefined = self._is_undefined
+        self._is_undefined = True
         if hasattr(reload, "start_reload"):  # from vLLM 0.34 on
             reload.start_reload(self.model)
             finish = partial(reload.finish_reload, self.model, self.model_config, self.device)
@@ -144,8 +155,11 @@ class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
             raise
         finish()
         # As at vLLM's own start, quantized models are not checked: they have parameters that no file holds.
-        if loaded is not None and self.model_config.enable_sleep_mode and self.model_config.quantization is None:
+        is_checked = loaded is not None and self.model_config.quantization is None
+        if is_checked and (was_undefined or self.model_config.enable_sleep_mode):
             _check_all_loaded(self.model, loaded)
+        self._updated = set(names)
+        self._is_undefined = False
 
     def shutdown(self) -> None:
         subscriber = self._subscriber
@@ -166,13 +180,13 @@ def _has_succeeded(transfer: "asynctensor.Transfer[Any]") -> bool:
 
 
 def _check_all_loaded(model: Any, loaded: Collection[str]) -> None:
-    """Raise if a parameter was left as it was, which after a sleep is without values. Tied ones have several names."""
+    """Raise if a parameter was left as a sleep or a failed reload has left it. Tied ones have several names."""
     covered = {id(each) for name, each in model.named_parameters(remove_duplicate=False) if name in loaded}
     missing = [name for name, each in model.named_parameters() if id(each) not in covered]
     if missing:
         raise MismatchError(
-            f"the published weights have nothing for {listed(missing)}; a model that may sleep needs all of its "
-            "weights in each version, also the frozen ones",
+            f"the published weights have nothing for {listed(missing)}; a model that may sleep, or whose last update "
+            "failed, needs all of its weights, also the frozen ones",
             missing,
         )
 
