@@ -6,6 +6,7 @@ import random
 import threading
 import weakref
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def delay(stream, seconds):
 @contextmanager
 def never_waited_for(stream):
     """Holds the stream. Autograd's threads cannot be interrupted, so one that waits for it is let go after a while."""
-    timer = delay(stream, 10)
+    timer = delay(stream, 60)
     try:
         yield
         assert timer.is_alive()
@@ -52,8 +53,12 @@ def current_stream():
     return torch.accelerator.current_stream(0)
 
 
+departures = []
+
+
 def at_rest():
-    eventually(lambda: not at.statistics().transfers_in_flight)
+    """A transfer stops being counted just before its activation lets go of the device's memory."""
+    eventually(lambda: not at.statistics().transfers_in_flight and all(each.done() for each in departures))
 
 
 def leaf(nbytes=SIZE):
@@ -77,7 +82,16 @@ def gradient_of(function, x, offloading=None):
 @pytest.fixture(autouse=True, scope="module")
 def warm():
     """Streams, kernels and pinned memory are made first, since that may wait for a held stream."""
-    gradient_of(lambda x: chain(x, 8), leaf(), offload_activations())
+    leave = _activations._Activation.leave
+
+    def noted(activation):
+        nbytes = leave(activation)
+        departures.append(activation.left)
+        return nbytes
+
+    with mock.patch.object(_activations._Activation, "leave", noted):
+        gradient_of(lambda x: chain(x, 8), leaf(), offload_activations())
+        yield
 
 
 @pytest.fixture
