@@ -15,12 +15,11 @@ from asynctensor._devices.registry import backend_of
 from asynctensor._engine.allocate import allocate
 from asynctensor._engine.region import Region
 from asynctensor._tensor.copying import fetch, order_after_current, settled, start_copy
-from asynctensor._tensor.dlpack_import import TYPE_NAMES, open_capsule, versioned_tensor
+from asynctensor._tensor.dlpack_import import TYPE_CODES, open_capsule, versioned_tensor
 
 _IS_COPIED = 2
 _FIRST_CODE_OF_1_1 = 7
 _DEFAULT_STREAM, _NO_ORDERING = 0, -1
-_CODES = {name: code for (code, _), name in TYPE_NAMES.items()}
 
 
 def dlpack_device(place: Place) -> tuple[int, int]:
@@ -41,7 +40,7 @@ def export(
     device = own_device if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
     versioned = max_version is not None and max_version[0] >= 1
     copied = bool(copy) or device != own_device
-    if region.dtype.name not in _CODES:
+    if region.dtype.name not in TYPE_CODES:
         raise BufferError(f"DLPack has no type for {region.dtype.name}; view_dtype can give its bits")
     if device != own_device and (copy is False or device != (CPU_DEVICE, 0)):
         raise BufferError(f"the tensor is on {region.place}, and cannot be shared with DLPack device {device}")
@@ -80,7 +79,7 @@ def capsule_of(region: Region, *, versioned: bool, copied: bool = False) -> Any:
     carrier.flags.writeable = not region.readonly
     capsule = carrier.__dlpack__(max_version=(1, 0) if versioned else None)
     tensor = open_capsule(capsule)[0]
-    tensor.code = _CODES[region.dtype.name]
+    tensor.code = TYPE_CODES[region.dtype.name]
     tensor.device_type, tensor.device_id = dlpack_device(region.place)
     if not (region.nbytes or region.place.is_host):
         tensor.data = 0  # the empty carrier's is a host address

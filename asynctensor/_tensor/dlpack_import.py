@@ -31,6 +31,7 @@ TYPE_NAMES = {
         )
     },
 }
+TYPE_CODES = {name: code for (code, _), name in TYPE_NAMES.items()}
 
 
 class DLTensor(ctypes.Structure):

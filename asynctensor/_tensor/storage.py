@@ -45,10 +45,9 @@ if TYPE_CHECKING:
 State = Literal["present", "uninitialized", "offloaded", "reset"]
 
 _FLAG_NAMES = {SWAPPED: "is big-endian", CONJ: "is lazily conjugated", NEG: "is lazily negated"}
-
-# Who last offloaded to each path, so that one tensor does not overwrite the only copy of another.
 _UNTIL_OFFLOADED = "wait for the offload before changing the array whose memory the tensor shares"
 
+# Who last offloaded to each path, so that one tensor does not overwrite the only copy of another.
 _by_path: weakref.WeakValueDictionary[str, Storage] = weakref.WeakValueDictionary()
 _by_path_lock = threading.Lock()
 

@@ -17,7 +17,7 @@ from asynctensor._engine.region import Region, Shape, region_of_array
 from asynctensor._engine.regions import Regions, distinct
 from asynctensor._interop.frameworks.base import Framework
 from asynctensor._runtime.modes import jax_x64
-from asynctensor._tensor.dlpack_import import TYPE_NAMES, open_capsule, region_of_producer
+from asynctensor._tensor.dlpack_import import TYPE_CODES, open_capsule, region_of_producer
 from asynctensor._types import Array, Stream
 from asynctensor.layout._dtypes import DType, from_numpy
 from asynctensor.layout._lod import Lod
@@ -141,7 +141,7 @@ class _Retyped:
 
     def __init__(self, array: Array, dtype: DType) -> None:
         self._array = array
-        self._code = next(code for (code, _), name in TYPE_NAMES.items() if name == dtype.name)
+        self._code = TYPE_CODES[dtype.name]
 
     def __dlpack_device__(self) -> Any:
         return self._array.__dlpack_device__()

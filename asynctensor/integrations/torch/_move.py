@@ -8,7 +8,8 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +19,7 @@ from asynctensor._devices.registry import backend_of, usable_place
 from asynctensor._engine.footprint import Footprint
 from asynctensor._engine.launch import launch
 from asynctensor._engine.pipeline import Pipeline
-from asynctensor._engine.regions import Regions, distinct, split_rows
+from asynctensor._engine.regions import Regions, distinct, pick, split_rows
 from asynctensor._errors import SourceChanged
 from asynctensor._interop.capture import describe
 from asynctensor._interop.frameworks.registry import TORCH, requested_framework
@@ -92,21 +93,23 @@ def _follow_users(job: Job[None], memory: Footprint) -> None:
             earlier.hurried_by.append(job.waiters)
 
 
+class _Storage(NamedTuple):
+    sharing: list[Holding]
+    span: range  # the bytes that they view
+
+
 class _Batch:
-    def __init__(self, holdings: list[Holding]) -> None:
+    def __init__(self, holdings: list[Holding], storages: list[_Storage]) -> None:
         self._holdings = holdings
-        self._storages: dict[int, list[Holding]] = {}
-        for holding in holdings:
-            self._storages.setdefault(_storage_of(holding), []).append(holding)
-        self._spans = [span_of(View.of(each.tensor) for each in sharing) for sharing in self._storages.values()]
-        self.nbytes = sum(map(len, self._spans))
+        self._storages = storages
+        self.nbytes = _nbytes(storages)
         self._versions: list[int | None] = []
 
     def sources(self) -> dict[str, torch.Tensor]:
         """The bytes to copy from each storage, under a name for messages."""
         self._versions = self._versions_now()
         sources = {}
-        for index, (sharing, span) in enumerate(zip(self._storages.values(), self._spans, strict=True)):
+        for index, (sharing, span) in enumerate(self._storages):
             sources[f"{sharing[0].name} (storage {index})"] = bytes_at(sharing[0].tensor, span)
         return sources
 
@@ -119,7 +122,7 @@ class _Batch:
             if now != before:
                 raise SourceChanged(f"{holding.name!r} was changed in place while it moved; wait for the move first")
         moved: dict[int, torch.Tensor] = {}  # a tensor that is held twice stays one
-        for sharing, span, data in zip(self._storages.values(), self._spans, copies, strict=True):
+        for (sharing, span), data in zip(self._storages, copies, strict=True):
             for holding in sharing:
                 with torch.inference_mode(holding.tensor.is_inference()):
                     moved[id(holding.tensor)] = View.of(holding.tensor).over(data, span)
@@ -130,6 +133,17 @@ class _Batch:
 
 def _storage_of(holding: Holding) -> int:
     return id(holding.tensor.untyped_storage())
+
+
+def _storages_of(holdings: list[Holding]) -> list[_Storage]:
+    by_storage: dict[int, list[Holding]] = {}
+    for holding in holdings:
+        by_storage.setdefault(_storage_of(holding), []).append(holding)
+    return [_Storage(sharing, span_of(View.of(each.tensor) for each in sharing)) for sharing in by_storage.values()]
+
+
+def _nbytes(storages: list[_Storage]) -> int:
+    return sum(len(storage.span) for storage in storages)
 
 
 def _batches(holdings: list[Holding]) -> Iterator[_Batch]:
@@ -148,9 +162,10 @@ def _batches(holdings: list[Holding]) -> Iterator[_Batch]:
     for holding in holdings:
         by_leader.setdefault(leader(_storage_of(holding)), []).append(holding)
     groups = list(by_leader.values())
-    for rows in split_rows([_Batch(group).nbytes for group in groups], _BATCH_BYTES):
+    storages = list(map(_storages_of, groups))
+    for rows in split_rows(list(map(_nbytes, storages)), _BATCH_BYTES):
         if rows:
-            yield _Batch([holding for row in rows for holding in groups[row]])
+            yield _Batch(list(chain(*pick(groups, rows))), list(chain(*pick(storages, rows))))
 
 
 class _Move:
