@@ -211,6 +211,22 @@ def test_updates_follow_a_root_through_sleeps_and_failures(tiny, tmp_path, is_ti
         update(version=version)
 
 
+def test_a_part_of_the_weights_must_have_whole_layers(tiny, tmp_path):
+    weights = load_file(tiny / "model.safetensors")
+    config = configure(tiny, "asynctensor")
+    model = load(config)
+
+    def update_with(part):
+        with at.Publisher(tmp_path / part) as publisher, following(tmp_path / part, config, model) as update:
+            publisher.publish({name: weights[name] for name in weights if part in name}).result().result()
+            update()
+
+    update_with("self_attn")
+    assert_same_parameters(model, load(configure(tiny, "auto")))
+    with pytest.raises(at.MismatchError, match="fused layer"):
+        update_with("q_proj")
+
+
 class Plain(torch.nn.Module):
     """A model without vLLM's layers, which any release can reload."""
 

@@ -153,10 +153,13 @@ class UpdateEngine(WeightTransferEngine):  # type: ignore[misc]
             with suppress(Exception):  # or the next reload would go on with the half-filled layers of this one
                 finish()
             raise
-        finish()
         # As at vLLM's own start, quantized models are not checked: they have parameters that no file holds.
         is_checked = loaded is not None and self.model_config.quantization is None
-        if is_checked and (was_undefined or self.model_config.enable_sleep_mode):
+        needs_all = is_checked and (
+            was_undefined or self.model_config.enable_sleep_mode or any(map(_is_half_filled, self.model.modules()))
+        )
+        finish()
+        if needs_all:
             _check_all_loaded(self.model, loaded)
         self._updated = set(names)
         self._is_undefined = False
@@ -179,14 +182,22 @@ def _has_succeeded(transfer: "asynctensor.Transfer[Any]") -> bool:
     return True
 
 
+def _is_half_filled(layer: Any) -> bool:
+    """vLLM builds a layer anew from what it is given, and leaves the rest undefined. A vocabulary's is padding."""
+    info = reload.layerwise.LAYERWISE_INFO.get(layer)
+    if info is None or hasattr(layer, "org_vocab_size"):
+        return False
+    return bool(0 < info.load_numel < (info.load_numel_total or 0))
+
+
 def _check_all_loaded(model: Any, loaded: Collection[str]) -> None:
-    """Raise if a parameter was left as a sleep or a failed reload has left it. Tied ones have several names."""
+    """Raise unless the update was of the whole model. Tied parameters have several names."""
     covered = {id(each) for name, each in model.named_parameters(remove_duplicate=False) if name in loaded}
     missing = [name for name, each in model.named_parameters() if id(each) not in covered]
     if missing:
         raise MismatchError(
-            f"the published weights have nothing for {listed(missing)}; a model that may sleep, or whose last update "
-            "failed, needs all of its weights, also the frozen ones",
+            f"the published weights have nothing for {listed(missing)}; publish the frozen tensors too, since the "
+            "model may sleep, its last update failed, or a fused layer has only some of its parts",
             missing,
         )
 
