@@ -13,7 +13,7 @@ from asynctensor._devices.registry import usable_place
 from asynctensor._interop.frameworks.jax_placed import is_jax_place, split_place
 from asynctensor._interop.frameworks.registry import requested_framework
 from asynctensor._prefetch.accelerate_state import LoaderInHand
-from asynctensor._prefetch.producer import BatchSlot, Position, Producer
+from asynctensor._prefetch.producer import BatchSlot, Position, Producer, stopping_passes
 from asynctensor._runtime.arguments import whole_number
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import blocks_until
@@ -111,7 +111,10 @@ class _StatefulBatches(Batches):
 
     def load_state_dict(self, state: Any) -> None:
         """Give the source a state, from which the next loop starts."""
-        self._bookmark.end_passes()
+        for each in list(self._bookmark.passes):
+            each.invalidate()
+        for ended in stopping_passes(self._source):
+            blocks_until(ended)
         self._source.load_state_dict(state)
         self._bookmark.position = None
 
@@ -134,14 +137,6 @@ class _Bookmark:
     def __init__(self) -> None:
         self.position: Position | None = None  # None while the source has not been read ahead
         self.passes: weakref.WeakSet[_Pass] = weakref.WeakSet()  # that have begun
-        self.producer_ended: Future[None] | None = None  # of the last pass, if that has a thread
-
-    def end_passes(self) -> None:
-        """One that was stopped may still be inside the source, and would move it on from a state that is loaded."""
-        for each in list(self.passes):
-            each.invalidate()
-        if self.producer_ended is not None:
-            blocks_until(self.producer_ended)
 
 
 class _Pass:
@@ -181,8 +176,10 @@ class _Pass:
             await until_done(arrived)
             if self._producer.is_on_loop and self._is_next(arrived) and self._slots[0].succeeded:
                 self._ask_ahead(self._depth + 1)
+                first, last = self._slots[0], self._slots[-1]
+                await until_done(first.passed)
                 for _ in range(_TICKS_FOR_THE_SOURCE):
-                    if self._slots[-1].is_read or self._producer.is_exhausted:
+                    if last.is_read or self._producer.is_exhausted:
                         break
                     await anyio.lowlevel.checkpoint()
             if (batch := self._take(arrived)) is not _END:
@@ -206,7 +203,7 @@ class _Pass:
                 self._started = True
                 self._bookmark.passes.add(self)
                 try:
-                    self._bookmark.producer_ended = self._producer.start(self._slots[0], has_loop=has_loop)
+                    self._producer.start(self._slots[0], has_loop=has_loop)
                 except BaseException:
                     self._stop()  # or a second `next` would wait for a source that never ran
                     raise

@@ -4,12 +4,11 @@
 on our threads.
 """
 
-import asyncio
 import contextvars
 import inspect
 import sys
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,9 +26,10 @@ from asynctensor._interop.frameworks.jax_placed import split_place
 from asynctensor._interop.frameworks.registry import JAX, TORCH
 from asynctensor._prefetch.accelerate_state import LoaderMarks, current_marks, divert_loaders
 from asynctensor._runtime.failures import drop_frames
+from asynctensor._runtime.fork import after_fork
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import Job, blocks_until
-from asynctensor._runtime.loops import current_scheduler, until_done
+from asynctensor._runtime.loops import call_soon, current_scheduler, running_asyncio, until_done
 from asynctensor._runtime.modes import CallerModes
 from asynctensor._runtime.tasks import first_of, spawn, submit
 from asynctensor._runtime.threads import dedicated, logger, unbounded
@@ -37,7 +37,14 @@ from asynctensor._runtime.transfer import Transfer, job_of
 from asynctensor._trees.stateful import has_state
 from asynctensor._types import PlaceLike, Stream
 
-_tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+_tasks: set[object] = set()  # a loop holds its tasks only weakly
+_on_threads: dict[Future[None], tuple[int, Future[None]]] = {}  # by a pass's end: the id of its source, and `stopped`
+after_fork(_on_threads.clear)
+
+
+def stopping_passes(source: object) -> list[Future[None]]:
+    """The ends of those that were stopped, but whose threads may still be inside `source` and move it on."""
+    return [ended for ended, (key, stopped) in _on_threads.copy().items() if key == id(source) and stopped.done()]
 
 
 class Position(NamedTuple):
@@ -67,6 +74,7 @@ class BatchSlot:
         self.position: Position | None = None  # of the source, just after this batch
         self.copy: Future[Transfer[Any] | None] = Future()  # of a list that holds the batch; None after the last
         self.arrived: Future[None] = Future()
+        self.passed: Future[None] = Future()  # an async source's task waits for no thread on this batch's account
         self.following: Future[BatchSlot] = Future()
 
     def fill(self, copy: Transfer[Any] | None, error: BaseException | None = None) -> None:
@@ -130,20 +138,21 @@ class Producer:
                 stack.enter_context(backend_of(self._place).use_torch_stream(self._place.index, self._torch_stream))
             yield
 
-    def start(self, first: BatchSlot, *, has_loop: bool) -> Future[None] | None:
-        """Gives the end of the source's thread, if it has one."""
+    def start(self, first: BatchSlot, *, has_loop: bool) -> None:
         slots = [first]  # to be emptied, since a slot holds all the later ones and their batches
         is_async = isinstance(self._source, AsyncIterable) and (has_loop or not isinstance(self._source, Iterable))
         self.is_on_loop = is_async and has_loop
         if self.is_on_loop:
             _start_task(partial(self._run_async, slots))
-            return None
+            return
         run = partial(anyio.run, self._run_async, slots) if is_async else partial(self._run, slots)
+        run = partial(_run_after, stopping_passes(self._source), run)
         ended = submit(dedicated, contextvars.copy_context().run, _in_modes, CallerModes(), run)
+        _on_threads[ended] = id(self._source), self.stopped
+        ended.add_callback(partial(_on_threads.pop, ended))
         with Job[None](f"the source of the prefetch to {self._place}", kind="source") as job:
             job.cancellation.add_callback(self.stopped.set)  # when the program ends
             job.start(lambda: ended)
-        return ended
 
     def _run(self, slots: list[BatchSlot]) -> None:
         """The whole pass is on one thread, as a source may have state that is local to it."""
@@ -173,7 +182,7 @@ class Producer:
         slot, iterator = slots.pop(), None
         try:
             with anyio.CancelScope() as scope:
-                self.stopped.add_callback(partial(_call_soon, current_scheduler(), scope.cancel))
+                self.stopped.add_callback(partial(call_soon, current_scheduler(), scope.cancel))
                 try:
                     divert_loaders()
                     iterator = aiter(self._source)
@@ -182,7 +191,10 @@ class Producer:
                         slot.position = position_of(self._source)
                         slot.is_read = True
                         started = submit(unbounded, _in_modes, CallerModes(), partial(self._start_copy, slot, batch))
-                        await until_done(started)
+                        try:
+                            await until_done(started)
+                        finally:
+                            slot.passed.set()
                         started.result()
                         await until_done(slot.following)
                         slot = slot.following.result()
@@ -231,9 +243,10 @@ def _in_modes(modes: CallerModes, run: Callable[[], None]) -> None:
         run()
 
 
-def _call_soon(schedule: Callable[[Callable[[], object]], object], function: Callable[[], object]) -> None:
-    with suppress(RuntimeError):  # the loop has ended
-        schedule(function)
+def _run_after(earlier: list[Future[None]], run: Callable[[], None]) -> None:
+    for ended in earlier:
+        blocks_until(ended)
+    run()
 
 
 @contextmanager
@@ -247,10 +260,8 @@ def _logged() -> Iterator[None]:
 
 def _start_task(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """An iterator has no block to hold a task group open, so this is the loop's own kind of free task."""
-    try:
-        loop = asyncio.get_running_loop()
-    except RuntimeError:
+    if (asyncio := running_asyncio()) is None:
         sys.modules["trio"].lowlevel.spawn_system_task(function, context=contextvars.copy_context())
     else:
-        _tasks.add(task := loop.create_task(function()))
+        _tasks.add(task := asyncio.create_task(function()))
         task.add_done_callback(_tasks.discard)

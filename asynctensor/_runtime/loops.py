@@ -52,7 +52,7 @@ async def until_done(*futures: Future[Any]) -> None:
             await (asyncio.sleep(0) if asyncio else anyio.lowlevel.checkpoint())
             return
     event = (asyncio or anyio).Event()
-    wake = partial(_wake, current_scheduler(), event)
+    wake = partial(call_soon, current_scheduler(), event.set)
     try:
         for future in futures:
             future.add_callback(wake)
@@ -62,9 +62,9 @@ async def until_done(*futures: Future[Any]) -> None:
             future.remove_callback(wake)
 
 
-def _wake(schedule: Scheduler, event: Any) -> None:
-    with suppress(RuntimeError):  # the loop has ended, and its waiter with it
-        schedule(event.set)
+def call_soon(schedule: Scheduler, callback: Callable[[], object]) -> None:
+    with suppress(RuntimeError):  # the loop has ended, and whoever was waiting in it
+        schedule(callback)
 
 
 async def drain(future: Future[Any]) -> None:

@@ -105,6 +105,7 @@ async def test_it_reads_ahead_so_far_and_no_further_while_the_loop_is_hogged(sim
     source = Source(9)
     async for batch in at.prefetch(source.sync(), "sim:0", depth=depth):
         ahead = min(batch["index"] + 1 + depth, 9)
+        eventually(lambda count=ahead: source.read >= count)
         eventually(lambda count=ahead - batch["index"]: sim.memory_in_use() == count * 128 * KIB)
         assert source.read == ahead
 
@@ -124,7 +125,7 @@ def test_new_memory_is_written_only_after_the_consumer_s_own_stream(sim):
     with sim.use_stream(0, sim.create_stream(0)):
         batches = iter(at.prefetch(source.sync(), "sim:0", depth=1))
         first = next(batches)
-        eventually(lambda: sim.memory_in_use() == 256 * KIB)
+        eventually(batches._slots[0].arrived.done)
         with held_stream():
             second = next(batches)
             eventually(lambda: sim.memory_in_use() == 384 * KIB)
@@ -137,7 +138,7 @@ def test_the_source_does_not_wait_for_the_consumer_s_stream(sim):
     source = Source(9)
     batches = iter(at.prefetch(source.sync(), "sim:0", depth=2))
     taken = [next(batches)]
-    eventually(lambda: sim.memory_in_use() == 3 * 128 * KIB)
+    eventually(lambda: all(slot.arrived.done() for slot in batches._slots))
     with held_stream():
         taken += [next(batches), next(batches)]
         eventually(lambda: source.read == 5)
@@ -220,6 +221,33 @@ async def test_a_cancelled_wait_loses_no_batch_and_a_stuck_source_holds_nobody()
     assert (scope.cancelled_caught, await anext(batches)) == (True, 0)
     del batches
     gate.set()
+
+
+@pytest.mark.parametrize("wraps_anew", [False, True])
+def test_a_new_loop_starts_only_when_the_last_one_has_left_the_source(wraps_anew):
+    is_reading, gate = threading.Event(), threading.Event()
+
+    class Rewinding:
+        def __iter__(self):
+            self.position = 0
+            while self.position < 4:
+                if self.position == 1 and not is_reading.is_set():
+                    is_reading.set()
+                    gate.wait(60)
+                self.position += 1
+                yield self.position
+
+    batches = at.prefetch(source := Rewinding(), "cpu", depth=1)
+    for _ in batches:
+        is_reading.wait(60)
+        break
+    threading.Timer(0.05, gate.set).start()
+    seen = []
+    for batch in at.prefetch(source, "cpu", depth=1) if wraps_anew else batches:
+        seen.append(batch)
+        gate.wait(60)
+        eventually(lambda: at.statistics().transfers_in_flight <= 1)
+    assert seen == [1, 2, 3, 4]
 
 
 def test_an_async_source_ends_with_its_loop():
