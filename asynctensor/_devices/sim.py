@@ -243,6 +243,8 @@ class SimBackend(Backend):
         direction: Direction,
     ) -> None:
         def view(side: StridedMemory, on_device: bool) -> Any:
+            if side.address % side.itemsize:
+                raise RuntimeError(f"the address {side.address:#x} is not aligned for {side.dtype}")
             low, high = extent(shape, side.strides)
             start = self._reach(device if on_device else None, side.address + low, high - low - 1 + side.itemsize)
             dtype = np.dtype(f"V{side.itemsize}") if dst.dtype == src.dtype else DTYPES[side.dtype].numpy

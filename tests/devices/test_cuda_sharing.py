@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import tempfile
 import weakref
 from contextlib import suppress
@@ -105,6 +106,13 @@ def test_a_full_gpu_fails_no_save_load_or_checkpoint():
     assert ran.returncode == 0, ran.stderr
 
 
+def with_odd_header(values):
+    """A safetensors file whose data is not aligned."""
+    header = json.dumps({"w": {"dtype": "F32", "shape": values.shape, "data_offsets": [0, values.nbytes]}}).encode()
+    header += b" " * (1 - len(header) % 2)
+    return len(header).to_bytes(8, "little") + header + values.tobytes()
+
+
 def on_a_full_gpu():
     """In a process of its own, where no stream has scratch yet."""
     import torch
@@ -112,6 +120,7 @@ def on_a_full_gpu():
     expected = torch.randn(64, 64, 3, 3)
     weight = expected.cuda().to(memory_format=torch.channels_last)
     out, half = torch.zeros_like(weight), torch.zeros_like(weight, dtype=torch.bfloat16)
+    odd = torch.zeros_like(half)
     table, keys, rows = at.MapTensor("int64", "float32", (4096,), place="cuda:0"), np.arange(300), pattern((300, 4096))
     table.put(keys, rows).result()
     fill_the_gpu(torch)
@@ -119,10 +128,12 @@ def on_a_full_gpu():
         at.save({"w": weight}, f"{folder}/x").result()
         at.load(f"{folder}/x", out={"w": out}).result()
         at.load(f"{folder}/x", out={"w": half}, cast=True).result()
+        at.load(with_odd_header(expected.numpy()), out={"w": odd}, cast=True).result()
         ckpt.save(0, {"w": weight, "table": table}).result().result()
         restored = ckpt.restore().result()[1]
     assert torch.equal(out.cpu(), expected)
     assert torch.equal(half.cpu(), expected.bfloat16())
+    assert torch.equal(odd.cpu(), expected.bfloat16())
     assert torch.equal(restored["w"], expected)
     assert_same(restored["table"].get(keys).result(), rows)
 

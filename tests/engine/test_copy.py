@@ -109,6 +109,16 @@ def test_large_transposed_copies(dtype):
         assert np.array_equal(out, view.astype(dtype))
 
 
+def test_a_kernel_is_given_no_unaligned_host_memory(device, as_if_large):
+    """As in a file whose header has an odd length. On a full GPU the kernel reads it, and that would be a fault."""
+    values = pattern(1000)
+    odd = at.tensor_copy(np.zeros(4001, np.uint8), "pinned").result()[1:].view("float32")
+    odd[:] = values
+    there = at.tensor_copy(odd, device, dtype="float16", framework="tensor").result(60)
+    at.tensor_copy(there, out=odd, cast=True).result(60)
+    assert_same(odd, values.astype("float16").astype("float32"))
+
+
 def test_rank_64(device):
     x = pattern((2, 3, 2)).reshape(2, *[1] * 61, 3, 2)[::-1]
     assert_same(at.tensor_copy(x, device).result(), x)

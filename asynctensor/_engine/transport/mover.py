@@ -50,7 +50,8 @@ def _device_does_it_all(pipeline: Pipeline, dst: Region, src: Region) -> bool:
     if dst.place is src.place:
         return (dst.dtype is src.dtype and dst.flags == src.flags) or _device_converts(pipeline, dst, src)
     host = dst if dst.place.is_host else src
-    return host.place is PINNED and host.strides is None and _device_converts(pipeline, dst, src)
+    is_aligned = not host.address % host.dtype.itemsize  # on a full device, a kernel uses this memory itself
+    return host.place is PINNED and host.strides is None and is_aligned and _device_converts(pipeline, dst, src)
 
 
 class Mover:
