@@ -172,13 +172,20 @@ def test_no_stream_of_pytorchs_pool_is_one_of_ours(torch):
 
 
 @pytest.mark.usefixtures("cupy", "torch")
-def test_a_cupy_that_is_too_old_is_passed_over():
-    code = """
+@pytest.mark.parametrize("is_old", [True, False], ids=["too old", "without NVRTC"])
+def test_a_cupy_that_cannot_serve_is_passed_over(is_old):
+    code = f"""
         import cupy, torch, asynctensor as at
-        cupy.__version__ = "13.6.0"
-        del cupy.cuda.Stream.from_external
+        def missing():
+            raise RuntimeError("CuPy failed to load libnvrtc.so")
+        if {is_old}:
+            cupy.__version__ = "13.6.0"
+            del cupy.cuda.Stream.from_external
+        else:
+            cupy.cuda.nvrtc.getVersion = missing
         copies = at.tensor_copy([torch.ones(4, device="cuda"), cupy.asarray([1.0] * 4)], "cpu").result()
         assert [each.tolist() for each in copies] == [[1] * 4] * 2
+        assert isinstance(at.get_context("cuda:0").stream, torch.cuda.Stream)
     """
     ran = run_python(code)
     assert ran.returncode == 0, ran.stderr

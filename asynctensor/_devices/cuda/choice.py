@@ -48,8 +48,13 @@ def _on_cupy() -> Backend | str:
 
         if int(cupy.__version__.partition(".")[0]) < _OLDEST_CUPY:
             return f"is too old ({cupy.__version__}, where {_OLDEST_CUPY} is needed)"
-        return CudaBackend()
+        backend = CudaBackend()
     except ImportError as error:
         return "is not installed" if error.name == "cupy" else f"failed to import ({str(error).strip()})"
     except RuntimeError as error:
         return f"found no GPU ({error})"
+    try:
+        cupy.cuda.nvrtc.getVersion()  # CuPy imports and finds a GPU without it, but can then run no kernel
+    except RuntimeError as error:
+        return f"lacks its compiler, NVRTC ({error})"
+    return backend

@@ -1,4 +1,4 @@
-"""The kernels of the `cuda` backend. Each compiles at its first launch, which is on a lane."""
+"""The kernels of the `cuda` backend. Each compiles at its first launch."""
 
 from collections.abc import Callable
 from functools import cache

@@ -48,9 +48,9 @@ class TorchCudaBackend(TorchBackend):
         stream_handle(stream)
 
     def _on_device(self, device: int) -> AbstractContextManager[object]:
+        torch.cuda.init()  # or the selection would do nothing, and the driver might refuse the next call
         if not self._is_rocm:
             relax_capture_mode()
-        torch.cuda.init()  # or the selection would do nothing
         return super()._on_device(device)
 
     def create_stream(self, device: int) -> Stream:
