@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 
 ROOT = "/sys/fs/cgroup"
-_HOST_SHARE = 3 / 4  # of what is available; arbitrary, since running out on the host kills the process
 MEMBERSHIP = "/proc/self/cgroup"
+_HOST_SHARE = 3 / 4  # of what is available; arbitrary, since running out on the host kills the process
 
 # Version 2 comes first in each.
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))

@@ -1,1 +1,1 @@
-"""The three ways to cut a job into chunks: memory to memory, store to memory, and memory to store."""
+"""The ways to cut a job into chunks: memory to memory, rows to rows, store to memory, and memory to store."""

@@ -67,7 +67,7 @@ async def copy_overlapping(
         srcs = srcs.take(moving)
     written = Footprint(dsts)
     if written.overlaps(Footprint(srcs)):
-        rows = [row for row, src in enumerate(srcs) if written.overlaps(Footprint.of(src))]
+        rows = written.rows_in(srcs)
         endangered = srcs.take(rows)
         srcs = srcs.take(range(len(srcs)))
         aside = Regions.of(allocate(CPU, src.shape, src.dtype, dense_order(src)) for src in endangered)

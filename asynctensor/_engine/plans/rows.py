@@ -21,7 +21,6 @@ from asynctensor._engine.region import Region, Shape, offsets_of
 from asynctensor._engine.regions import Regions
 from asynctensor._engine.row_moves import copy, gather, is_near, part_of, scatter, scratch_on
 from asynctensor._engine.sources.base import Sources
-from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import KIB
 from asynctensor._runtime.statistics import counters
 from asynctensor._runtime.tasks import Coro
@@ -238,9 +237,7 @@ async def _move_all(pipeline: Pipeline, pairs: Sequence[tuple[Rows, Rows]]) -> N
         await copy_regions(pipeline, dsts, srcs)
     if short:
         # A job of its own counts each step of a chunk, so that the caller's counts each row once.
-        steps = Pipeline(
-            Job[None](pipeline.job.label, kind=pipeline.job.kind, total_bytes=pipeline.job.total_bytes), pipeline.events
-        )
+        steps = uncounted(pipeline, pipeline.job.total_bytes)
         pipeline.halt.add_callback(steps.job.cancel)
         await pipeline.run(_chunks(pipeline, steps, short))
 
