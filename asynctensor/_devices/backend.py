@@ -216,7 +216,7 @@ class Backend(ABC):
         """Queue a copy of elements with any strides. It is called only where ``can_copy_strided`` allows.
 
         ``dst`` and ``src`` each have an ``address``, ``strides`` in bytes, a ``dtype`` and an ``itemsize``, and both
-        are of ``shape``. Both are aligned to their elements, and a side on the host is contiguous.
+        are of ``shape``. Both are aligned, and a side on the host is contiguous.
         """
         raise NotImplementedError
 

@@ -243,7 +243,7 @@ class SimBackend(Backend):
         direction: Direction,
     ) -> None:
         def view(side: StridedMemory, on_device: bool) -> Any:
-            if side.address % side.itemsize:
+            if side.address % math.gcd(side.itemsize, 16):
                 raise RuntimeError(f"the address {side.address:#x} is not aligned for {side.dtype}")
             low, high = extent(shape, side.strides)
             start = self._reach(device if on_device else None, side.address + low, high - low - 1 + side.itemsize)

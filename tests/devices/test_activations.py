@@ -282,6 +282,8 @@ def test_a_change_is_harmless_if_the_old_values_are_not_needed(caplog):
         unused = y.sin()
         return y.add_(1).cos() + unused.detach()
 
+    gc.collect()  # what earlier tests have dropped may log too
+    caplog.clear()
     assert torch.equal(gradient_of(function, leaf(), offload_activations()), gradient_of(function, leaf()))
     gc.collect()
     assert not caplog.records

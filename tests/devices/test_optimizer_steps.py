@@ -233,13 +233,14 @@ def test_a_step_gives_up_on_a_store_that_does_not_answer(verb, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         options = {"endpoint": f"http://127.0.0.1:{silent.getsockname()[1]}", "region": "us-east-1"}
         options |= {"access_key_id": "dummy", "secret_access_key": "dummy"}
-        options |= {"retry_config": {"max_retries": 0}, "client_options": {"timeout": "3s"}}
+        options |= {"retry_config": {"max_retries": 0}, "client_options": {"timeout": "60s"}}
         if verb == "save":
             saving = at.save(parameters, "s3://bucket/x", shard_bytes=MIB, storage_options=options)
         else:
             saving = at.Checkpointer("s3://bucket/x", snapshot="none", storage_options=options).save(0, parameters)
+        began = time.monotonic()
         optimizer.step()
-        assert not saving.done()
+        assert time.monotonic() - began < 50  # so it did not wait for the request to time out
     with pytest.raises((at.SourceChanged, OSError)):
         saving.result(60)
 

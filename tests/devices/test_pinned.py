@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import asynctensor as at
-from asynctensor._devices import pinned
 from asynctensor._devices.channels import current_streams
 from asynctensor._devices.registry import backend_of
 from asynctensor._interop.frameworks import torch as torch_arrays
 from tests.devices.holding import held
-from tests.support import KIB, MIB, assert_same, eventually, noise
+from tests.support import KIB, MIB, assert_same, eventually, noise, run_python
 
 on_cuda = pytest.mark.gpu(torch=True)
 
@@ -148,16 +147,20 @@ def test_a_dropped_result_is_not_used_again_under_a_queued_copy(framework, side_
     assert [each.unique().tolist() for each in arrived] == [[value] for value in range(20)]
 
 
-def test_the_cache_gives_up_the_sizes_that_are_no_longer_used(monkeypatch):
-    class Pinning(at.SimBackend):
-        def pin(self, device, address, nbytes):
-            pins.append(nbytes)
+def test_the_cache_gives_up_the_sizes_that_are_no_longer_used():
+    """In a process of its own, whose pool no other test's memory goes back to."""
+    ran = run_python("""
+        import asynctensor as at
+        from asynctensor._devices import pinned
 
-    pins, backend = [], Pinning()
-    monkeypatch.setattr(pinned, "_pool", pinned._Pool())
-    monkeypatch.setattr(pinned, "_CACHE_BYTES", 4 * MIB)
-    [pinned.PinnedMemory(MIB, backend) for _ in range(4)]
-    for _ in range(10):
-        pinned.PinnedMemory(MIB // 2, backend)
-    [pinned.PinnedMemory(MIB, backend) for _ in range(3)]
-    assert pins == [MIB] * 4 + [MIB // 2]
+        class Pinning(at.SimBackend):
+            def pin(self, device, address, nbytes):
+                print(nbytes >> 10)
+
+        backend, pinned._CACHE_BYTES = Pinning(), 4 << 20
+        [pinned.PinnedMemory(1 << 20, backend) for _ in range(4)]
+        for _ in range(10):
+            pinned.PinnedMemory(1 << 19, backend)
+        [pinned.PinnedMemory(1 << 20, backend) for _ in range(3)]
+    """)
+    assert ran.stdout.split() == ["1024"] * 4 + ["512"], ran.stderr

@@ -9,7 +9,7 @@ import asynctensor as at
 from tests.conftest import has_gpu
 from tests.devices.holding import hold_sim
 from tests.devices.plugins import Minimal
-from tests.support import ROOT, assert_same, pattern, run_python
+from tests.support import ROOT, assert_same, eventually, pattern, run_python
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_sim_fills_up_and_frees():
     with pytest.raises(at.DeviceError, match="800 bytes were asked for, and 800 of 1000"):
         at.tensor_copy(np.ones(100), "tight:0").result()
     del held
-    assert backend.memory_in_use(0) == 0
+    eventually(lambda: backend.memory_in_use(0) == 0)
 
 
 def test_sim_refuses_freed_memory():

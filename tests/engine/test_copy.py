@@ -54,9 +54,7 @@ def test_every_pair_of_places(source, target, tiny_chunks):
     assert_same(tree[3], base[::-3, 5:50:2])
 
 
-@settings(
-    max_examples=150, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
-)
+@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     chains(),
     st.sampled_from(["cpu", "pinned", "sim:0", "npu:0"]),

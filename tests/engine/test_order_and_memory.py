@@ -2,6 +2,7 @@ import asyncio
 import gc
 import io
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -33,8 +34,8 @@ def test_a_source_is_read_after_its_producer_and_only_by_the_stream_wait(sim, nb
     if waits:
         assert np.array_equal(transfer.result(60), values)
     else:
-        with pytest.raises(at.SourceChanged):
-            transfer.result(60)
+        with suppress(at.SourceChanged):  # unless the last sample too was read after the producer
+            assert not np.array_equal(transfer.result(60), values)
     at.synchronize("sim:0").result(60)
 
 

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import asynctensor as at
@@ -18,6 +18,7 @@ from asynctensor._runtime.job import Job
 from tests.support import assert_same, pattern, run_python
 
 POOL = np.zeros((3, 90, 4), np.int16)
+STEADY = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
 def cuts(size):
@@ -35,7 +36,7 @@ def footprint_and_elements(indices):
     return Footprint.of(*(region_of_array(POOL[index].T) for index in indices)), touched
 
 
-@settings(max_examples=400, deadline=None)
+@settings(STEADY, max_examples=400)
 @given(views, views)
 def test_footprints_overlap_exactly_where_elements_do(first, second):
     (ours, touched), (theirs, others) = footprint_and_elements(first), footprint_and_elements(second)
@@ -61,7 +62,7 @@ def end(jobs):
         each.transfer.result(60)
 
 
-@settings(max_examples=40, deadline=None)
+@settings(STEADY, max_examples=40)
 @given(st.lists(st.tuples(views, st.booleans()), min_size=12, max_size=30))
 def test_a_job_waits_if_and_only_if_an_earlier_one_conflicts(claims):
     jobs, earlier = [], []

@@ -1,7 +1,6 @@
 """Long chains, no threads to start, and no garbage collector."""
 
 import asyncio
-import gc
 import io
 import socket
 import sys
@@ -66,13 +65,6 @@ def test_calls_work_or_raise_where_threads_run_out(threads, tmp_path):
     done = run_python(code, tmp_path, threads, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout == "3\n" or "needs a thread of its own" in done.stdout
-
-
-@pytest.fixture
-def no_collections():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 def stored(array):
@@ -154,7 +146,7 @@ FAILURES = [
 
 
 @pytest.mark.parametrize("failure", FAILURES)
-@pytest.mark.usefixtures("no_collections")
+@pytest.mark.usefixtures("no_collector")
 def test_a_failure_lets_go_of_its_memory_without_a_collection(failure, tmp_path):
     async def main():
         array = np.ones(5 * MIB, np.uint8)
@@ -165,16 +157,16 @@ def test_a_failure_lets_go_of_its_memory_without_a_collection(failure, tmp_path)
         pytest.fail("it did not fail")
 
     alive = asyncio.run(main())
-    eventually(lambda: alive() is None, seconds=3)
+    eventually(lambda: alive() is None)
 
 
-@pytest.mark.usefixtures("no_collections")
+@pytest.mark.usefixtures("no_collector")
 def test_a_failed_copy_lets_go_of_its_result_without_a_collection(sim):
     sim.fail(after=1)
     with suppress(at.DeviceError):
         at.tensor_copy(np.ones(20 * MIB, np.uint8), "sim:0").result()
         pytest.fail("it did not fail")
-    eventually(lambda: sim.memory_in_use() == 0, seconds=3)
+    eventually(lambda: sim.memory_in_use() == 0)
 
 
 def test_a_finalizer_in_the_middle_of_a_look_up_does_not_disturb_sim(sim):

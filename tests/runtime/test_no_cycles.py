@@ -1,7 +1,6 @@
 """With the collector off, no verb keeps an array that its caller has dropped, whether it succeeds or fails."""
 
 import asyncio
-import gc
 import io
 import socket
 import time
@@ -171,13 +170,6 @@ async def failing_handlers(tree, message, folder):
             await read_tensors(request_with(body), place_of(tree))
         with pytest.raises(HTTPException):
             await read_tensors(request_with(body), out=tree)
-
-
-@pytest.fixture
-def no_collector():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 @pytest.mark.parametrize("place", ["cpu", "sim:0"])

@@ -15,6 +15,15 @@ at.register_backend(at.SimBackend(bandwidth=1e10))
 x = at.tensor_copy(np.arange(5_000_000), "sim:0").result()
 at.register_backend(at.SimBackend(bandwidth=1e8))
 """
+HELD_SAVE = """
+import os, sys, threading, time, numpy as np, asynctensor as at
+at.register_backend(sim := at.SimBackend())
+x, gate = at.tensor_copy(np.arange(5_000_000), "sim:0").result(), threading.Event()
+sim.current_streams(0)[0].launch(gate.wait, 60)
+parent = at.save(x, sys.argv[1])
+while not at.statistics().staging_in_use:
+    time.sleep(0.001)
+"""
 
 
 def test_a_program_that_ends_finishes_its_saves(tmp_path):
@@ -41,8 +50,6 @@ def test_a_failure_that_is_held_to_the_end_is_logged(tmp_path):
 
 def test_fork_during_a_save(tmp_path):
     code = """
-parent = at.save(x, sys.argv[1])
-while not at.statistics().staging_in_use: pass
 if (child := os.fork()) == 0:
     try:
         parent.result()
@@ -52,10 +59,11 @@ if (child := os.fork()) == 0:
         import gc; gc.collect()
         sys.exit(0)
     sys.exit(3)
+gate.set()
 assert os.waitpid(child, 0)[1] == 0
 parent.result()
 """
-    done = run_python(SLOW_SOURCE + code, tmp_path / "parent", tmp_path / "child")
+    done = run_python(HELD_SAVE + code, tmp_path / "parent", tmp_path / "child")
     assert done.returncode == 0, done.stderr
     assert np.array_equal(at.load(tmp_path / "parent").result(), np.arange(5_000_000))
     assert np.array_equal(at.load(tmp_path / "child").result(), np.arange(4_000_000))
@@ -117,13 +125,13 @@ def test_trace_shows_every_stage_and_the_path_chosen(tmp_path):
 
 def test_released_that_is_first_read_in_a_forked_child_raises(tmp_path):
     code = """
-parent = at.save(x, sys.argv[1])
 if os.fork() == 0:
     try:
         parent.released.result(5)
     except RuntimeError as error:
         print(error, flush=True)
     os._exit(0)
+gate.set()
 os.wait()
 """
-    assert "forked from" in run_python(SLOW_SOURCE + code, tmp_path / "x").stdout
+    assert "forked from" in run_python(HELD_SAVE + code, tmp_path / "x").stdout

@@ -11,7 +11,7 @@ import pytest
 import asynctensor as at
 
 
-def test_transfers_are_counted_by_kind_and_logged(tmp_path, caplog, sim, monkeypatch):
+def test_transfers_are_counted_by_kind_and_logged(tmp_path, caplog, sim, monkeypatch, no_collector):
     caplog.set_level(logging.DEBUG, "asynctensor")
     before, gate, context = at.statistics(), threading.Event(), at.get_context("sim:0")
     at.save(np.ones(4), path := tmp_path / "x.safetensors", durable=False).result()
@@ -41,7 +41,7 @@ def test_transfers_are_counted_by_kind_and_logged(tmp_path, caplog, sim, monkeyp
     ]
 
 
-def test_an_offload_with_nothing_to_do_counts_as_an_offload(tmp_path):
+def test_an_offload_with_nothing_to_do_counts_as_an_offload(tmp_path, no_collector):
     tensor = at.as_tensor(np.ones(4))
     before = Counter(at.statistics().transfers)
     for _ in range(2):

@@ -30,6 +30,11 @@ def gated(value=7):
     return transfer, gate
 
 
+def open_once_cancelled(transfer, stream):
+    """A little later, so that a waiter that does not wait for the device shows."""
+    job_of(transfer).cancellation.add_callback(threading.Timer(0.05, stream.open).start)
+
+
 @pytest.mark.anyio
 class TestOnEveryLoop:
     async def test_many_waiters_many_times(self):
@@ -68,7 +73,7 @@ class TestOnEveryLoop:
                 group.start_soon(wait)
                 await anyio.wait_all_tasks_blocked()
                 group.cancel_scope.cancel()
-                threading.Timer(0.1, stream.open).start()
+                open_once_cancelled(transfer, stream)
         assert left == [(True, 0)]
         with pytest.raises(at.TransferCancelled):
             await transfer
@@ -103,7 +108,7 @@ class TestOnEveryLoop:
                 group.start_soon(lambda: transfer)
                 await anyio.wait_all_tasks_blocked()
                 group.cancel_scope.cancel()
-                threading.Timer(0.1, stream.open).start()
+                open_once_cancelled(transfer, stream)
         with pytest.raises(at.TransferCancelled):
             transfer.result(0)
 
@@ -270,9 +275,9 @@ def test_only_an_uncollected_failure_is_logged(tmp_path, caplog):
     with pytest.raises(FileNotFoundError):
         at.load(tmp_path / "collected").result()
     at.load(tmp_path / "dropped")
-    eventually(lambda: gc.collect() < 0 or "dropped" in caplog.text)
-    assert [record.levelno for record in caplog.records] == [logging.ERROR]
-    assert "collected" not in caplog.text.replace("uncollected", "")
+    eventually(lambda: gc.collect() < 0 or str(tmp_path / "dropped") in caplog.text)
+    assert [record.levelno for record in caplog.records if str(tmp_path) in record.getMessage()] == [logging.ERROR]
+    assert str(tmp_path / "collected") not in caplog.text
 
 
 def test_a_dropped_handle_keeps_its_source_until_done(sim):
