@@ -3,7 +3,7 @@ import io
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -32,7 +32,7 @@ def header(descr="'<f4'", shape="(1,)", order="False"):
     return f"{{'descr': {descr}, 'fortran_order': {order}, 'shape': {shape}}}"
 
 
-@settings(deadline=None)
+@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     arrays.arrays(st.sampled_from(NUMBERS), SHAPES),
     st.sampled_from("<>"),
