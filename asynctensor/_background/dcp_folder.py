@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from asynctensor._background.file_plan import into_files
 from asynctensor._engine.launch import launch, reading, writing
-from asynctensor._engine.pipeline import Pipeline
+from asynctensor._engine.pipeline import Countdown, Pipeline
 from asynctensor._errors import FormatError, NoCheckpoint
 from asynctensor._formats.checkpoint import dcp_metadata
 from asynctensor._formats.checkpoint.dcp_metadata import Contents
@@ -181,7 +181,11 @@ class DcpFolder:
         ]
         await call(folder.pool, lambda: folder.make_folder(durable=durable))
         try:
-            await write_side_by_side(pipeline, contents, payload.gathered, durable=durable)
+            if folder.is_local:
+                await write_side_by_side(pipeline, contents, payload.gathered, durable=durable)
+            else:  # the caller waits for the end anyway, so the arrays stay for an upload that must start again
+                await write_side_by_side(pipeline, contents, Countdown(0, lambda: None), durable=durable)
+                await payload.sources.all_read(pipeline)
         except Exception:
             await call(folder.pool, self._remove, set(files))
             raise

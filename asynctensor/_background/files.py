@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 
 from asynctensor._engine.pipeline import Pipeline
-from asynctensor._engine.write_file import publish, write_unpublished
+from asynctensor._engine.write_file import write_published
 from asynctensor._formats.safetensors.writer import checked_metadata
 from asynctensor._io.save import Destination, SaveTarget
 from asynctensor._io.write import torch_file
 from asynctensor._io.write.contents import check_fits
 from asynctensor._io.write.payload import CapturedPayload
 from asynctensor._runtime.job import Job
-from asynctensor._runtime.tasks import call
 from asynctensor._stores.base import Location
 from asynctensor._stores.descriptors import FileSlot
 from asynctensor._stores.local.marks import mark_writing
@@ -50,8 +49,7 @@ def save_pickled(pickled: bytes, storages: dict[str, Array], file: Location) -> 
     async def work(pipeline: Pipeline) -> None:
         async with FileSlot(pipeline.job, needed=file.is_local):
             create = partial(file.create, durable=True)
-            sink = await write_unpublished(pipeline, contents, file.pool, create, payload.gathered)
-            await call(sink.pool, publish, sink)
+            await write_published(pipeline, contents, file.pool, create, payload.gathered)
 
     job = Job[None](f"the save to {file.name}", kind="save")
     payload.launch(job, work, background=True, outlives_main=True).result()

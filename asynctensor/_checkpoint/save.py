@@ -86,6 +86,7 @@ class Save:
         self._step = step
         self._metrics = metrics
         self._states: list[ObjectState] = []
+        self._is_streamed = False
 
     async def run(self, pipeline: Pipeline) -> None:
         job, root = pipeline.job, self._keeper.root
@@ -121,6 +122,7 @@ class Save:
                     pending_step.add(name, reachable[name], None)
         files = file_plan.into_files(source.entries, snapshot.rows)
         copies = await call(unbounded, self._history.memory.assign, source, files)
+        self._is_streamed = copies.is_streamed
         del source  # the caller's arrays are let go at their release
         return await snapshot.copy(pipeline, copies)
 
@@ -147,7 +149,9 @@ class Save:
         release = partial(snapshot.release, launched)
         if not job.total_bytes:
             await release()
-        await pending_step.write(pipeline, payload, files, hashes, Countdown(job.total_bytes, release))
+        # A whole snapshot has nothing left to release, and so an upload can always start again from it.
+        gathered = Countdown(job.total_bytes if self._is_streamed else 0, release)
+        await pending_step.write(pipeline, payload, files, hashes, gathered)
         job.check()
 
         kept = [name for state in self._states for name in state.kept]

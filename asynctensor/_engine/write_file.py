@@ -102,20 +102,31 @@ async def write_unpublished(
     share: int = 1,
 ) -> Sink:
     """The sink is finished, and the caller must `publish` or `abort` it."""
+    sink = await _create(pipeline, contents, pool, create)
+    await _write_or_abort(pipeline, contents, sink, gathered, share)
+    return sink
+
+
+async def write_published(
+    pipeline: Pipeline,
+    contents: FileContents,
+    pool: ThreadPool,
+    create: Callable[[int], Sink],
+    gathered: Countdown,
+    share: int = 1,
+) -> None:
+    """An upload may start again until `gathered` has finished. A part's failure can show as late as in `publish`."""
     attempt = 1
     while True:
-        sink = await call(pool, create, contents.nbytes)
-        pipeline.job.patience = min(pipeline.job.patience, sink.patience)
-        if sink.waits_on_peer:  # a path may turn out to be a FIFO
-            leave_slot(pipeline.job)
+        sink = await _create(pipeline, contents, pool, create)
         if attempt >= sink.attempts:
             await _write_or_abort(pipeline, contents, sink, gathered, share)
-            return sink
+            return await call(sink.pool, publish, sink)
         counted = _Tally(gathered)
         try:
             with pipeline.branch() as branch:
                 await _write_or_abort(branch, contents, sink, counted, share)
-            return sink
+            return await call(sink.pool, publish, sink)
         except Exception as error:
             # Once the sources are released, they may hold other values.
             if pipeline.halt.done() or not sink.is_worth_repeating(error) or not gathered.take_back(counted.total):
@@ -123,6 +134,14 @@ async def write_unpublished(
                 raise
         pipeline.job.advance(-min(counted.total, pipeline.job.done_bytes))
         attempt += 1
+
+
+async def _create(pipeline: Pipeline, contents: FileContents, pool: ThreadPool, create: Callable[[int], Sink]) -> Sink:
+    sink = await call(pool, create, contents.nbytes)
+    pipeline.job.patience = min(pipeline.job.patience, sink.patience)
+    if sink.waits_on_peer:  # a path may turn out to be a FIFO
+        leave_slot(pipeline.job)
+    return sink
 
 
 class _Tally(Countdown):

@@ -9,7 +9,7 @@ from asynctensor._engine.launch import writing
 from asynctensor._engine.ordering import PathUse
 from asynctensor._engine.pipeline import Countdown, Pipeline
 from asynctensor._engine.sources.choice import UNTIL_RELEASED
-from asynctensor._engine.write_file import publish, write_unpublished
+from asynctensor._engine.write_file import write_published
 from asynctensor._formats.safetensors.writer import checked_metadata
 from asynctensor._io.write.contents import check_fits, choose_format, contents_of
 from asynctensor._io.write.payload import CapturedPayload, Payload
@@ -17,7 +17,6 @@ from asynctensor._io.write.shards import save_shards
 from asynctensor._runtime.arguments import byte_count
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.progress import ProgressOption
-from asynctensor._runtime.tasks import call
 from asynctensor._runtime.threads import unbounded
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._stores import file_object
@@ -149,8 +148,7 @@ class SaveTarget:
         contents = contents_of(self.format, payload, self.metadata, checksum=checksum)
         pool = unbounded if location is None else location.pool
         create = self._file_sink if location is None else partial(location.create, durable=durable)
-        sink = await write_unpublished(pipeline, contents, pool, create, gathered)
-        await call(sink.pool, publish, sink)
+        await write_published(pipeline, contents, pool, create, gathered)
 
     def _file_sink(self, size: int) -> Sink:
         return file_object.FileSink(self._file, self.name, durable=self._durable)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import asynctensor as at
 from asynctensor._stores.remote import sink
@@ -93,9 +94,9 @@ def test_each_kind_of_request_is_repeated_after_a_passing_fault(s3, proxy, folde
     assert len(failed) >= 3
 
 
-def idle_once(proxy, name):
+def idle_once(proxy, name, part=1):
     faults = [Reply(400, b"<Error><Code>RequestTimeout</Code></Error>")]
-    proxy.meddle = lambda request: request.part_number == 1 and name in request.target and faults and faults.pop()
+    proxy.meddle = lambda request: request.part_number == part and name in request.target and faults and faults.pop()
     return faults
 
 
@@ -118,10 +119,36 @@ def test_a_large_shard_is_read_again_for_that(s3, proxy, folder, options, monkey
     assert s3.open_uploads(folder) == []
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("writer", ["Checkpointer", "copy", "Publisher", "dcp"])
+def test_a_background_writer_starts_again_even_after_its_last_part(
+    s3, proxy, folder, options, monkeypatch, tmp_path, writer
+):
+    monkeypatch.setattr(sink, "_MOST_KEPT_BYTES", 0)
+    faults, tree = idle_once(proxy, ".safetensors", part=2), {"w": noise(9 * MIB)}
+    if writer == "Publisher":
+        with at.Publisher(folder, storage_options=options) as publisher:
+            publisher.publish(tree).result(60).result(60)
+    elif writer == "dcp":
+        torch, dcp = map(pytest.importorskip, ["torch", "torch.distributed.checkpoint"])
+        from asynctensor.integrations.dcp import Writer
+
+        dcp.save({"w": torch.from_numpy(tree["w"])}, storage_writer=Writer(folder, storage_options=options))
+    else:
+        with at.Checkpointer(folder, storage_options=options) as remote, at.Checkpointer(tmp_path) as local:
+            (local if writer == "copy" else remote).save(1, tree).result(60).result(60)
+            if writer == "copy":
+                local.copy(1, remote).result(60)
+    (key,) = [key for key in s3.keys_under(folder) if key.endswith(".safetensors")]
+    (stored,) = safetensors.numpy.load(s3.get(f"{folder}/{key}")).values()
+    assert_same(stored, tree["w"])
+    assert not faults
+    assert s3.open_uploads(folder) == []
+
+
 def test_a_source_that_was_released_is_not_read_again(s3, proxy, folder, options, monkeypatch):
     monkeypatch.setattr(sink, "_MOST_KEPT_BYTES", 0)
-    faults = [Reply(400, b"<Error><Code>RequestTimeout</Code></Error>")]
-    proxy.meddle = lambda request: request.part_number == 2 and faults and faults.pop()
+    idle_once(proxy, "/x", part=2)
     with pytest.raises(TimeoutError, match="RequestTimeout"):
         at.save(noise(9 * MIB), f"{folder}/x", storage_options=options).result(60)
     assert s3.keys_under(folder) == []

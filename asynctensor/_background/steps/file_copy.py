@@ -12,7 +12,7 @@ from asynctensor._engine.pipeline import Countdown, Pipeline
 from asynctensor._engine.plans.write import ELSEWHERE
 from asynctensor._engine.region import Region
 from asynctensor._engine.regions import Regions
-from asynctensor._engine.write_file import FileContents, publish, write_unpublished
+from asynctensor._engine.write_file import FileContents, write_published
 from asynctensor._errors import ChecksumError, FormatError
 from asynctensor._formats.checkpoint.manifest import DataFile
 from asynctensor._io.sources import step_folder
@@ -76,5 +76,4 @@ async def _copy(pipeline: Pipeline, file: OpenFile, destination: Location) -> No
     data = Regions.of([Region(ELSEWHERE, 0, (nbytes,), None, UINT8, None)])
     contents = FileContents(data, [UINT8], header, checksum=True, fetch=fetch)
     create = partial(destination.create, durable=True)
-    sink = await write_unpublished(pipeline, contents, destination.pool, create, Countdown(nbytes, lambda: None))
-    await call(sink.pool, publish, sink)
+    await write_published(pipeline, contents, destination.pool, create, Countdown(0, lambda: None))

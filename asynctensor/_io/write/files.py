@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from asynctensor._engine.pipeline import Countdown, Pipeline
-from asynctensor._engine.write_file import FileContents, publish, write_unpublished
+from asynctensor._engine.write_file import FileContents, publish, write_published, write_unpublished
 from asynctensor._runtime.tasks import call
 from asynctensor._stores import descriptors
 from asynctensor._stores.base import Location, Sink
@@ -28,11 +28,10 @@ async def write_side_by_side(
 
     async def write(location: Location, contents: FileContents) -> None:
         create = partial(location.create, durable=durable)
-        sink = await write_unpublished(pipeline, contents, location.pool, create, gathered, width)
-        if sink.waits_on_peer:  # an upload that is left open holds its last part, and a thread
-            await call(sink.pool, publish, sink)
-        else:
-            sinks.append(sink)
+        if location.is_local:
+            sinks.append(await write_unpublished(pipeline, contents, location.pool, create, gathered, width))
+        else:  # an upload that is left open holds its last part, and a thread
+            await write_published(pipeline, contents, location.pool, create, gathered, width)
 
     try:
         await pipeline.run((write(*file) for file in files), width)
