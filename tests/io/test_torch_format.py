@@ -81,6 +81,7 @@ def test_plain_values(tmp_path):
     values += [{}, {1: "a"}, Counter(a=2), OrderedDict(b=1, a=(2,))]
     back = saved([values, np.float32(1.5), np.bool_(True), np.complex64(1j), np.str_("a")], tmp_path / "a.pt")
     assert repr(back) == repr([values, 1.5, True, 1j, "a"])
+    assert repr(at.load(tmp_path / "a.pt").result()[0]) == repr(values)
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if hasattr(torch, name)])

@@ -109,8 +109,8 @@ class Run(StandIn):
                     self.value = raw
                 elif self.kind == "latin-1":
                     self.value = raw.decode().encode("latin-1")
-                else:
-                    self.value = raw.decode()
+                else:  # Python 3 pickles lone surrogates, such as those of a file name that is not UTF-8
+                    self.value = raw.decode(errors="surrogatepass" if self.kind == "text" else "strict")
             except UnicodeError:
                 if self.kind != "python 2":
                     raise reader.damaged(f"has a string at byte {self.offset} that cannot be decoded") from None
