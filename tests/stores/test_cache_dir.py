@@ -2,11 +2,13 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import time
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,6 +77,27 @@ def test_shards_in_a_bucket_and_a_new_version(s3, folder, tmp_path, load):
     assert_same(load(url, s3.options, mmap=True)["w"], OTHER)
     assert_same(old["w"], W)
     assert len(cached_files(tmp_path)) == len(before)
+
+
+def test_the_copies_unused_for_longest_make_way(web, tmp_path, load, monkeypatch):
+    def small_disk(path):  # four fifths of it hold three copies
+        return SimpleNamespace(
+            total=4 * MIB, free=4 * MIB - sum(each.stat().st_size for each in cached_files(tmp_path))
+        )
+
+    def kept_after(name):
+        for each in (tmp_path / "cache").glob("*"):  # as the clock of files is coarse
+            os.utime(each, (0, each.stat().st_mtime - 10))
+        assert load(f"{web.url}/{name}")["name"] == name
+        return "".join(sorted(at.load(each).result()["name"] for each in cached_files(tmp_path)))
+
+    monkeypatch.setattr(shutil, "disk_usage", small_disk)
+    for name in "abcdef":
+        web.put(f"/{name}", at.dumps({"name": name, "w": noise(MIB)}))
+    assert list(map(kept_after, "abcad")) == ["a", "ab", "abc", "abc", "acd"]
+    with at.open(f"{web.url}/c", storage_options={"cache_dir": tmp_path / "cache"}):
+        assert list(map(kept_after, "bef")) == ["bcd", "bce", "cef"]
+    assert len(os.listdir(tmp_path / "cache")) == 3
 
 
 def test_the_server_still_decides_who_may_read(web, load):

@@ -25,10 +25,10 @@ class Rival(subprocess.Popen):
 
 
 def main():
-    from asynctensor._io.write.folder_lock import FolderLock
+    from asynctensor._stores.turn import Turn
 
-    wait = FolderLock._wait
-    FolderLock._wait = lambda lock: (print("waiting", flush=True), wait(lock))
+    take = Turn.take
+    Turn.take = lambda turn, job: (print("waiting", flush=True), take(turn, job))
     for line in sys.stdin:
         kind, version, folder = line.rstrip("\n").split(" ", 2)
         try:

@@ -56,6 +56,10 @@ class LocalSource(Source):
         self.direct = self._direct is not None
         self.is_cold = not all(self._cached)
 
+    @property
+    def is_open(self) -> bool:
+        return self._parked or self._descriptor is not None
+
     def expect(self, nbytes: int, on_host: int) -> None:
         needed = max(self.size, nbytes) + on_host
         if self.direct and self._may_use_cache and needed <= cgroups.spare_on_host():

@@ -3,17 +3,19 @@
 Every open asks the server for the object's first bytes, which checks the caller's access and tells the version. An
 object has a folder in the cache, with a lock and a file that is named for that version. The holder of the lock
 downloads and checks the file, and only then gives it its name, so a file that has a name needs no lock to be read.
+A folder's time of change tells when its copy was last used, and the oldest make way when the disk runs short.
 """
 
 import hashlib
 import os
 import re
-import time
+import shutil
 from collections import deque
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import blocks_until
@@ -21,15 +23,15 @@ from asynctensor._runtime.tasks import submit
 from asynctensor._runtime.threads import dedicated
 from asynctensor._stores import syscalls
 from asynctensor._stores.base import Source, download_checks
-from asynctensor._stores.local.file_lock import FileLock
 from asynctensor._stores.local.path import LocalPath
 from asynctensor._stores.local.sink import LocalSink, temporary_stem
 from asynctensor._stores.local.source import LocalSource, reading
 from asynctensor._stores.remote.client import RemoteObject
 from asynctensor._stores.remote.source import HEAD_BYTES, RemoteSource, open_object
+from asynctensor._stores.turn import Turn
 
 _LOCK_NAME = "lock"
-_POLL_SECONDS = 0.05
+_LEFT_FREE = 0.2  # of the space that the cache could have, which is its own and the free; arbitrary
 _DIGEST = re.compile("[0-9a-f]{32}")
 _SAME_DATE = timedelta(seconds=2)  # HTTP's dates have whole seconds, so a file this new may change and keep its date
 # The parameters with which the clouds sign a URL. Any other may choose the file.
@@ -38,6 +40,9 @@ _SIGNING = re.compile(
     r"|sig|se|st|sp|spr|sr|sv|skoid|sktid|skt|ske|sks|skv)=",
     re.IGNORECASE,
 )
+
+# A load of many shards opens each again for every read, so its later downloads must not evict its earlier ones.
+_folders_in_use: WeakKeyDictionary[LocalSource, str] = WeakKeyDictionary()
 
 
 def checked_cache_dir(folder: object) -> str:
@@ -57,18 +62,27 @@ def open_through_cache(remote: RemoteObject) -> Source:
         return source
     with closing(source):
         folder = os.path.join(remote.client.cache_dir, _digest(_identity(remote)))
-        os.makedirs(folder, exist_ok=True)
         path = os.path.join(folder, _name_of_version(source))
-        if (copy := _open_copy(path, source)) is not None:
-            return copy
-        lock = _wait_for_lock(folder)
-        try:
-            if (copy := _open_copy(path, source)) is not None:
-                return copy
-            _remove_old_files(folder, temporaries=lock.is_enforced)
-            return _download(source, path)
-        finally:
-            lock.release()
+        copy = _open_copy(path, source) or _download_in_turn(source, path)
+    _folders_in_use[copy] = folder
+    with suppress(OSError):  # the cache may be another user's
+        os.utime(folder)
+    return copy
+
+
+def _download_in_turn(source: RemoteSource, path: str) -> LocalSource:
+    folder = os.path.dirname(path)
+    turn = Turn(LocalPath(folder), _LOCK_NAME, durable=False)
+    turn.take()
+    copy = None
+    try:
+        if (copy := _open_copy(path, source)) is None:
+            _remove_old_files(folder, temporaries=turn.is_enforced)
+            _make_room(os.path.dirname(folder), source.size)
+            copy = _download(source, path)
+        return copy
+    finally:
+        turn.end(failed=copy is None)
 
 
 class _CachedCopy(LocalSource):
@@ -78,7 +92,7 @@ class _CachedCopy(LocalSource):
         return not os.path.exists(self._path)
 
 
-def _open_copy(path: str, source: RemoteSource) -> Source | None:
+def _open_copy(path: str, source: RemoteSource) -> LocalSource | None:
     """None if there is none, or if its size or its first bytes are not those that the server has just given."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
@@ -118,12 +132,26 @@ def _name_of_version(source: RemoteSource) -> str:
     return _digest(size, str(mark), _head_of(source))
 
 
-def _wait_for_lock(folder: str) -> FileLock:
-    path = os.path.join(folder, _LOCK_NAME)
-    while True:
-        with suppress(BlockingIOError):
-            return FileLock(path, path, temporary=True)
-        time.sleep(_POLL_SECONDS)
+def _make_room(cache_dir: str, nbytes: int) -> None:
+    """Remove the copies that have gone unused for longest, until `nbytes` more leave enough of the disk free."""
+    disk = shutil.disk_usage(cache_dir)
+    if not disk.total or disk.free - nbytes >= _LEFT_FREE * disk.total:  # some mounts give no size
+        return
+    copies = []
+    for name in filter(_DIGEST.fullmatch, os.listdir(cache_dir)):
+        folder = os.path.join(cache_dir, name)
+        with suppress(OSError):  # another process is evicting too
+            size = sum(os.path.getsize(f"{folder}/{each}") for each in filter(_DIGEST.fullmatch, os.listdir(folder)))
+            copies.append((os.path.getmtime(folder), folder, size))
+    lacking = nbytes + _LEFT_FREE * (disk.free + sum(size for _, _, size in copies)) - disk.free
+    alive = filter(None, [reference() for reference in _folders_in_use.keyrefs()])  # other threads add to it
+    in_use = {_folders_in_use[copy] for copy in alive if copy.is_open}
+    for _, folder, size in sorted(copies):
+        if lacking > 0 and size and folder not in in_use:
+            lacking -= size
+            with suppress(OSError):
+                _remove_old_files(folder, temporaries=False)
+                os.rmdir(folder)
 
 
 def _remove_old_files(folder: str, *, temporaries: bool) -> None:
@@ -134,7 +162,7 @@ def _remove_old_files(folder: str, *, temporaries: bool) -> None:
                 os.unlink(os.path.join(folder, name))
 
 
-def _download(source: RemoteSource, path: str) -> Source:
+def _download(source: RemoteSource, path: str) -> LocalSource:
     """A copy that does not match its checksums is not kept. It is given all the same, for the read to report."""
     sink = LocalSink(path, path, source.size, durable=True, allow_direct=False)
     try:
