@@ -129,13 +129,18 @@ def test_an_interrupt_leaves_no_partial_file(tmp_path, number):
     at.save(noise(30 * MIB), tmp_path / "in").result()
     code = f"""if True:
         import os, signal, sys, time
+        from contextlib import suppress
         from asynctensor._cli import main
+        from asynctensor._runtime.job import active_jobs
         signal.signal(signal.SIGINT, signal.default_int_handler)
         del os.O_TMPFILE
         write, once = os.pwritev, [{int(number)}]
         def interrupt(*arguments):
-            if once: os.kill(os.getpid(), once.pop())
-            time.sleep(0.3)
+            if len(arguments[1][0]) > 1:  # not the trial of the mount
+                with suppress(IndexError):
+                    os.kill(os.getpid(), once.pop())
+                while not any(job.cancelled for job in list(active_jobs)):
+                    time.sleep(0.01)
             return write(*arguments)
         os.pwritev = interrupt
         sys.exit(main(["convert", "in", "out"]))

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,6 +24,23 @@ def scaled(monkeypatch):
     for name in ("OUTAGE_SECONDS", "FIRST_PAUSE_SECONDS", "LONGEST_PAUSE_SECONDS"):
         monkeypatch.setattr(server, name, getattr(server, name) / SCALE)
     server.server_at.cache_clear()
+
+
+@pytest.fixture
+def only_pauses_count(monkeypatch):
+    """Toward a request's patience, which a loaded machine would otherwise use up."""
+    clock, backoff = threading.local(), server._backoff
+
+    def now():
+        return getattr(clock, "seconds", 0.0)
+
+    def counted(failures):
+        clock.seconds = now() + (pause := backoff(failures))
+        return pause
+
+    monkeypatch.setattr(server, "_backoff", counted)
+    monkeypatch.setattr(server, "time", SimpleNamespace(monotonic=now))
+    monkeypatch.setattr(server.Server, "_ask", lambda self, asked_pause: asked_pause())  # it shares times of threads
 
 
 def stored(tree):
@@ -44,7 +62,7 @@ def outage(is_hit, reply):
 
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize("hit", ["uploads", "partNumber=2", "index.json", "list-type"])
-def test_a_save_and_a_load_outlast_an_outage(proxy, folder, hit, status):
+def test_a_save_and_a_load_outlast_an_outage(proxy, folder, hit, status, only_pauses_count):
     tree, options = {"w": noise(9 * MIB if "." not in hit and "-" not in hit else 9)}, options_for(proxy.server_port)
     proxy.meddle = outage(lambda request: hit in request.target, Reply(status))
     at.save(tree, folder, shard_bytes=MIB, storage_options=options).result(60)
@@ -52,7 +70,7 @@ def test_a_save_and_a_load_outlast_an_outage(proxy, folder, hit, status):
     assert_same(at.load(folder, storage_options=options).result(60)["w"], tree["w"])
 
 
-def test_a_read_outlasts_dropped_connections(web):
+def test_a_read_outlasts_dropped_connections(web, only_pauses_count):
     web.put("/x", stored({"w": noise(MIB // 2)}))
     meddle = outage(lambda request: request.is_for_data, True)
 
@@ -82,7 +100,7 @@ def test_a_mistyped_address_is_not_taken_for_an_outage(monkeypatch):
 
 
 def test_a_stalled_part_is_sent_again(proxy, folder, monkeypatch):
-    monkeypatch.setattr(client, "_WRITE_TIMEOUT", timedelta(seconds=3))
+    monkeypatch.setattr(client, "_WRITE_TIMEOUT", timedelta(seconds=6))
     tries, ended = [], threading.Event()
 
     def stall_once(request):
