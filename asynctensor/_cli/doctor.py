@@ -23,12 +23,14 @@ from asynctensor._stores import syscalls
 from asynctensor._stores.local import mount
 from asynctensor._stores.local.file_lock import FileLock
 from asynctensor._stores.local.sink import temporary_name
+from asynctensor._stores.resolve import is_remote
 
 _PACKAGES = ("numpy", "anyio", "ml_dtypes", "protobuf", "xxhash", "rich")
 _OPTIONAL = ("cupy-cuda13x", "cupy-cuda12x", "cupy", "torch", "jax", "paddlepaddle", "obstore", "matplotlib")
 
 
 def run(arguments: argparse.Namespace) -> Report:
+    folder = _nearest_folder(arguments.path)
     with suppress(ImportError):
         importlib.import_module("torch")  # only then is its accelerator known
     backends = {name: _backend(name) for name in backend_names()}
@@ -40,8 +42,8 @@ def run(arguments: argparse.Namespace) -> Report:
         "settings": asdict(settings()),
         "packages": {name: _version(name) for name in (*_PACKAGES, *_OPTIONAL)},
         "backends": backends,
-        "disk": _disk(arguments.path),
-        "mount": _mount(arguments.path),
+        "disk": _disk(folder),
+        "mount": _mount(folder),
     }
     tuning = settings()
     rows = [
@@ -57,7 +59,22 @@ def run(arguments: argparse.Namespace) -> Report:
         ("saves", plain(data["mount"]["status"])),
     ]
     broken = [name for name, found in backends.items() if found["devices"] and not found["works"]]
-    return Report(data, table(rows), f"a test copy failed on {', '.join(broken)}" if broken else None)
+    finding = None
+    if broken:
+        finding = f"a test copy failed on {', '.join(broken)}"
+    elif set(mount.NEEDED).intersection(data["mount"]["lacks"] or ()):
+        finding = f"nothing can be saved in {folder}"
+    return Report(data, table(rows), finding)
+
+
+def _nearest_folder(path: str) -> str:
+    """Before a run, its folder may not be there yet."""
+    if is_remote(path):
+        raise ValueError("doctor tries a folder on this machine, not a URL")
+    path = os.path.realpath(path)
+    while not os.path.isdir(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def _version(package: str) -> str | None:
@@ -103,7 +120,7 @@ def _round_trip(place: Place) -> None:
 
 
 def _disk(folder: str) -> dict[str, Any]:
-    found: dict[str, Any] = {"path": os.path.abspath(folder), "direct_io": False}
+    found: dict[str, Any] = {"path": folder, "direct_io": False}
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             in_memory = syscalls.is_in_memory(file.fileno())

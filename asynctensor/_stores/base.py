@@ -179,6 +179,9 @@ class Location(ABC):
     def check_writable(self) -> None:  # noqa: B027
         """Raise if the name alone shows that nothing can be written there."""
 
+    def check_can_save_inside(self) -> None:  # noqa: B027
+        """Raise if a trial shows that no file in this folder could ever be finished."""
+
     def list_states(self) -> dict[str, FileState | None]:
         """`list`, with the state of each file where the store tells it."""
         return dict.fromkeys(self.list())

@@ -97,9 +97,11 @@ def test_a_mount_that_cannot_finish_a_save_says_so_first(tmp_path, monkeypatch, 
     with pytest.raises(OSError, match=f"has no {lacking}, .*s3://"):
         transfer.result()
     assert transfer.progress[0] == 0
-    main(["doctor", str(tmp_path)])
+    assert main(["doctor", str(tmp_path / "new" / "run")]) == 1
     assert f"has no {lacking}" in capsys.readouterr().out
     assert {each.name: each.read_bytes() for each in tmp_path.iterdir()} == {"x": b"old"}
+    with at.Checkpointer(tmp_path) as checkpoints, pytest.raises(OSError, match=f"has no {lacking}"):
+        checkpoints.save(1, {"w": noise(2 * MIB)}).result()  # the stall, not the write behind it
 
 
 def test_a_sound_mount_is_tried_once(tmp_path, monkeypatch, remote_mount):

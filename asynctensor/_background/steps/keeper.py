@@ -146,6 +146,7 @@ class StepKeeper:
             self._scan()
             if step is not None:
                 self._check_not_outdated(step)
+                self.root.location.check_can_save_inside()  # a write in the background would fail unseen
         except BaseException:
             self.lock.release()
             raise

@@ -14,6 +14,18 @@ _REFUSALS = (*syscalls.UNSUPPORTED, errno.EPERM, errno.ESPIPE, errno.EXDEV)
 _fit_devices: set[int] = set()
 
 
+def open_unnamed(folder: str) -> int | None:
+    """Open a file that vanishes if the process is killed, and can be named through /proc. Local disks have those.
+
+    On any other mount, give None once `check_can_save` has passed.
+    """
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    check_can_save(folder)
+    return None
+
+
 def check_can_save(folder: str) -> None:
     """Raise before any data is written, if no save there could be finished. A mount that passes is tried only once."""
     device = os.stat(folder).st_dev

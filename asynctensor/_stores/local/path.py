@@ -10,6 +10,7 @@ from typing import Self
 from asynctensor._stores import syscalls
 from asynctensor._stores.base import FileState, Location, Sink, Source, read_again_if_replaced
 from asynctensor._stores.file_object import FileSink, SequentialFileSource
+from asynctensor._stores.local.mount import open_unnamed
 from asynctensor._stores.local.pipe import Pipe
 from asynctensor._stores.local.sink import LocalSink
 from asynctensor._stores.local.source import LocalSource, reading
@@ -90,6 +91,13 @@ class LocalPath(Location):
             sink.publish()
         finally:
             sink.abort()
+
+    def check_can_save_inside(self) -> None:
+        try:
+            syscalls.close_quietly(open_unnamed(self.path))
+        except OSError as error:
+            if error.errno == errno.ENOTSUP:  # others may pass: a full disk, once its leftovers are removed
+                raise
 
     def list(self) -> list[str]:
         with syscalls.naming(self.name), suppress(FileNotFoundError):

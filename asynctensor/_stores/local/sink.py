@@ -14,7 +14,7 @@ from asynctensor._runtime.threads import disks
 from asynctensor._stores import syscalls
 from asynctensor._stores.base import Sink
 from asynctensor._stores.local.access import inherit_access
-from asynctensor._stores.local.mount import check_can_save
+from asynctensor._stores.local.mount import open_unnamed
 
 _SMALLEST_DIRECT_FILE = 4 * MIB
 _COPY_BYTES = 256 * MIB
@@ -67,12 +67,8 @@ class LocalSink(Sink):
             self.direct = self._direct is not None
 
     def _open_temporary(self) -> int:
-        # A file without a name vanishes if the process is killed. It is named through /proc at the end.
-        if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
-            with suppress(OSError):
-                return os.open(self._folder, os.O_TMPFILE | os.O_RDWR, 0o666)
-        check_can_save(self._folder)  # local disks have such files, so only other mounts pay for this
-        return self._open_named()
+        unnamed = open_unnamed(self._folder)
+        return self._open_named() if unnamed is None else unnamed
 
     def _open_named(self) -> int:
         descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
