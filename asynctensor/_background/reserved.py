@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple, TypeAlias
 from asynctensor._background.host_memory import HostArena, laid_out
 from asynctensor._background.snapshot import Copies
 from asynctensor._devices.backend import device_errors
-from asynctensor._devices.memory import HUGE_PAGE
 from asynctensor._devices.place import Place
 from asynctensor._devices.registry import backend_of
 from asynctensor._engine.region import Region
@@ -25,7 +24,7 @@ from asynctensor._interop.frameworks.registry import JAX, TENSOR, TORCH
 from asynctensor._io.write.payload import CapturedPayload
 from asynctensor._runtime import cgroups
 from asynctensor._runtime.fork import keep_forever
-from asynctensor._runtime.settings import PAGE, round_up
+from asynctensor._runtime.settings import HUGE_PAGE, PAGE, round_up
 from asynctensor.layout._dtypes import UINT8
 
 Mode: TypeAlias = Literal["auto", "device", "host", "none"]

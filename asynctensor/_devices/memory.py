@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from asynctensor._runtime.settings import KIB, MIB, PAGE, round_up
+from asynctensor._runtime.settings import HUGE_PAGE, IOV_MAX, KIB, PAGE, round_up
 
 # The whole address space as bytes: a slice of it is a buffer for any address, at a fraction of an array's cost.
 MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 # Taking the GIL back from a busy thread can cost 5 ms, so short copies keep it.
 KEEP_GIL_BELOW = 256 * KIB
-HUGE_PAGE = 2 * MIB
 
 _madvise = ctypes.PyDLL(None).madvise
 _madvise_without_gil = ctypes.CDLL(None).madvise
@@ -28,7 +27,6 @@ _copy_between_processes = getattr(ctypes.CDLL(None), "process_vm_writev", None)
 if _copy_between_processes is not None:
     _copy_between_processes.argtypes = (ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong)
     _copy_between_processes.restype = ctypes.c_ssize_t
-_MOST_VECTORS = 1024  # the kernel's limit for one call
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later
 _MADV_COLLAPSE = 25  # Linux 6.1 and later
 _DATA_FIELD = object.__basicsize__  # an ndarray's data pointer comes first after the object's header
@@ -55,8 +53,8 @@ def copy_rows_in_one_call(rows: Sequence[tuple[int, int, int]]) -> None:
     """`copy_rows`, giving up the GIL once and not for each row. Linux copies a list of runs, a tenth more slowly."""
     if _copy_between_processes is None or len(rows) < 2:
         return copy_rows(rows)
-    for first in range(0, len(rows), _MOST_VECTORS):
-        some = rows[first : first + _MOST_VECTORS]
+    for first in range(0, len(rows), IOV_MAX):
+        some = rows[first : first + IOV_MAX]
         dsts, srcs, sizes = zip(*some, strict=True)
         vectors = np.array([[srcs, sizes], [dsts, sizes]], np.uint64).transpose(0, 2, 1).copy()
         local = address_of(vectors)

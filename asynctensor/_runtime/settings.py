@@ -14,6 +14,8 @@ from asynctensor._runtime.cgroups import cpu_quota
 KIB = 1 << 10
 MIB = 1 << 20
 PAGE = 4096  # the alignment of direct I/O, of staging buffers and of our files' data
+HUGE_PAGE = 2 * MIB
+IOV_MAX = 1024  # the kernel's limit on the vectors of one call
 
 _DIRECT_IO = {"auto": "auto", "on": "on", "true": "on", "1": "on", "off": "off", "false": "off", "0": "off"}
 _SMALLEST = {"staging_bytes": 64 * KIB, "chunk_bytes": 1, "lanes": 1}

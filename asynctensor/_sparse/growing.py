@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from asynctensor._devices.memory import HUGE_PAGE
-from asynctensor._runtime.settings import round_up
+from asynctensor._runtime.settings import HUGE_PAGE, round_up
 
 
 class GrowingArray:

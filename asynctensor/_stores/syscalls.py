@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from asynctensor._runtime.settings import HUGE_PAGE, IOV_MAX
+
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _ENOTSUPP = 524  # the kernel's own, which NFS and Cray's DVS let out
 # How a filesystem says that it lacks a call.
@@ -16,8 +18,6 @@ UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, _ENO
 # EFAULT is for memory that a disk cannot reach, and ENOMEM for pages that cannot be pinned.
 DIRECT_REFUSALS = (*UNSUPPORTED, errno.EFAULT, errno.ENOMEM, errno.EPERM)
 LINK_REFUSALS = (*UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK)
-_IOV_MAX = 1024
-_HUGE_PAGE = 2 << 20
 _MADV_POPULATE_READ = 22  # Linux 5.14 and later
 _MEMORY_FILESYSTEMS = (0x01021994, 0x858458F6)  # tmpfs and ramfs, by their statfs magic numbers
 _LINUX = sys.platform == "linux"
@@ -58,7 +58,7 @@ def _continue(move: Callable[..., int], descriptor: int, views: Sequence[memoryv
     left = [view for view in views if len(view)]
     first = total = 0
     while first < len(left):
-        count = move(descriptor, left[first : first + _IOV_MAX], offset + total)
+        count = move(descriptor, left[first : first + IOV_MAX], offset + total)
         if count == 0:
             break
         total += count
@@ -122,7 +122,7 @@ def fill_cache(descriptor: int, offset: int, nbytes: int) -> None:
 
     A mapping that is advised as huge gets the cache's largest pages, which cost the least to fill and to copy from.
     """
-    start = offset - offset % _HUGE_PAGE
+    start = offset - offset % HUGE_PAGE
     length = offset + nbytes - start
     address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start) if _LINUX else -1
     is_filled = False

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctensor._devices.memory import HUGE_PAGE, MEMORY, address_of, advise_small_pages, copy_bytes, populate
+from asynctensor._devices.memory import MEMORY, address_of, advise_small_pages, copy_bytes, populate
 from asynctensor._devices.place import CPU
 from asynctensor._engine.region import Region, Shape
 from asynctensor._engine.regions import Runs
-from asynctensor._runtime.settings import KIB, PAGE, round_up
+from asynctensor._runtime.settings import HUGE_PAGE, KIB, PAGE, round_up
 from asynctensor.layout._dtypes import DType
 
 LARGE_BYTES = 2 * HUGE_PAGE  # from here on, NumPy asks for huge pages

@@ -12,14 +12,14 @@ from typing import Any
 
 from asynctensor._devices.accelerator import has_started
 from asynctensor._devices.backend import device_errors
-from asynctensor._devices.memory import HUGE_PAGE, advise_huge_pages, array_at, join_huge_pages
+from asynctensor._devices.memory import advise_huge_pages, array_at, join_huge_pages
 from asynctensor._devices.pinned import PinnedMemory
 from asynctensor._devices.place import CPU, PINNED, Place
 from asynctensor._devices.registry import backend_of, frameworks_on, gpu_place, pinning_backend, usable_place
 from asynctensor._engine.region import CONJ, NEG, Region, Shape, host_place, host_places
 from asynctensor._engine.regions import Regions, distinct, sizes_of
 from asynctensor._interop.frameworks.base import FindMoved, Framework, Orders
-from asynctensor._runtime.settings import MIB
+from asynctensor._runtime.settings import HUGE_PAGE, MIB
 from asynctensor._types import Array, Stream
 from asynctensor.layout._dtypes import DTYPES, UINT8, DType
 from asynctensor.layout._layout import default_strides, strides_for
