@@ -4,6 +4,7 @@ It imports PyTorch, so import it only when that is in use.
 """
 
 import os
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 from asynctensor._interop.peers import Peers
+from asynctensor._runtime.fork import after_fork
+from asynctensor._runtime.job import before_python_ends
 
 T = TypeVar("T")
 
@@ -33,6 +36,7 @@ class Ranks(Peers):
             self._members = dist.get_process_group_ranks(self._group)
             self.rank = dist.get_rank(self._group)
             self.size = len(self._members)
+        _all_ranks.add(self)
 
     @property
     def predates_group(self) -> bool:
@@ -88,3 +92,16 @@ class Ranks(Peers):
 
 def _has_started() -> bool:
     return bool(dist.is_available() and dist.is_initialized())
+
+
+_all_ranks: weakref.WeakSet[Ranks] = weakref.WeakSet()
+
+
+def _close_all() -> None:
+    """Freeing a group joins its threads. One that still held a collective's tensors would abort an ending Python."""
+    for ranks in list(_all_ranks):
+        ranks.close()
+
+
+before_python_ends.append(_close_all)
+after_fork(_all_ranks.clear)

@@ -33,7 +33,7 @@ from asynctensor._runtime.progress import ProgressOption, Reporter, check_progre
 from asynctensor._runtime.settings import settings
 from asynctensor._runtime.tally import tally
 from asynctensor._runtime.tasks import Task, first_of, running
-from asynctensor._runtime.threads import logger, run_owed_tasks, workers
+from asynctensor._runtime.threads import logger, run_owed_tasks, wait_until_idle, workers
 from asynctensor._runtime.watch import Watch
 
 T = TypeVar("T")
@@ -45,6 +45,7 @@ _SIGNAL_SECONDS = 0.05
 
 active_jobs: set["Job[Any]"] = set()
 after_last_job: list[Callable[[], object]] = []  # what an ending program calls once its jobs have ended
+before_python_ends: list[Callable[[], object]] = []  # and what it calls last, when no job can start any more
 _failed: "weakref.WeakSet[Completion[Any]]" = weakref.WeakSet()
 
 
@@ -378,7 +379,11 @@ class _AtExit:
     def __call__(self) -> None:
         _end_jobs()
 
-    __del__ = __call__
+    def __del__(self) -> None:
+        _end_jobs()
+        wait_until_idle(_EXIT_SECONDS)
+        for callback in before_python_ends:
+            callback()
 
 
 atexit.register(_AtExit())

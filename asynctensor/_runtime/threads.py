@@ -6,6 +6,7 @@ import mmap
 import queue
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ logger = logging.getLogger("asynctensor")
 DISK_QUEUE = 16  # direct calls in flight; with 8, even a virtual disk had idle moments
 _MOST_QUIET_LANES = 3
 _THREAD_BYTES = 12 << 20  # the usual stack, and a margin
+_GRACE_SECONDS = 0.1  # what an ending program gives a call that may never return
 _IDLE_SECONDS = 20.0  # arbitrary: threads outlast the pause between two transfers, but not a burst's aftermath
 
 
@@ -91,6 +93,9 @@ class ThreadPool:
         self._has_begun = 0  # threads that are really running
         self._threads = 0
         self._spare = 0  # idle threads less queued tasks
+
+    def is_busy(self) -> bool:
+        return self._spare < self._threads
 
     def submit(self, task: Callable[[], object]) -> None:
         with self._lock:
@@ -184,6 +189,20 @@ disks = ThreadPool("disk", lambda: DISK_QUEUE)  # wait for direct reads and writ
 filesystem = ThreadPool("filesystem", lambda: 16)  # open, fsync, rename
 unbounded = ThreadPool("call", lambda: sys.maxsize)  # whatever may block for ever: peers and users' functions
 dedicated = _OwnThreads("own", lambda: sys.maxsize)  # the same, but raises where no thread can start
+
+
+def wait_until_idle(seconds: float) -> None:
+    """A thread may still be freeing a job's arrays after the job has ended.
+
+    If Python ends meanwhile, it stops that thread inside PyTorch's destructor, and the process aborts.
+    """
+    began = time.monotonic()
+    for pools, patience in (
+        ((lanes, quiet_lanes, workers, disks, filesystem), seconds),
+        ((unbounded, dedicated), _GRACE_SECONDS),
+    ):
+        while any(pool.is_busy() for pool in pools) and time.monotonic() < began + patience:
+            time.sleep(0.001)
 
 
 @after_fork

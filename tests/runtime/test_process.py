@@ -32,6 +32,21 @@ def test_a_program_that_ends_finishes_its_saves(tmp_path):
     assert np.array_equal(at.load(tmp_path / "x").result(), np.arange(5_000_000))
 
 
+def test_a_program_that_ends_waits_for_a_thread_that_is_freeing_something():
+    code = """
+    import time
+    from asynctensor._runtime.threads import workers
+
+    class SlowToFree:
+        def __del__(self):
+            time.sleep(0.2)
+            print("freed", flush=True)
+
+    workers.submit([SlowToFree()].clear)
+    """
+    assert run_python(code).stdout == "freed\n"
+
+
 def test_a_worker_process_that_ends_finishes_its_saves(tmp_path):
     code = """
     import multiprocessing, sys, numpy as np, asynctensor as at
