@@ -78,9 +78,19 @@ def torchrun(ranks, script, *args):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}", script, *args]
     env = os.environ | ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    env["PYTHONPATH"] = str(ROOT)
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr[-10_000:]
     return done.stdout
+
+
+def end_rank():
+    """Ends a rank of `torchrun` without Python's teardown, in which PyTorch aborts now and then.
+
+    A thread of gloo may still be freeing the last collective's tensors, since a device mesh keeps its group alive.
+    """
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def ways(trace, stage):

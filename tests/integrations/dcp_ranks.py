@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from asynctensor._stores.local.sink import LocalSink
 from asynctensor.integrations.dcp import Reader, Stager, Writer
+from tests.support import end_rank
 
 
 def whole(seed):
@@ -146,4 +147,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     {"save": save, "load": load}[sys.argv[1]](init_device_mesh("cpu", (dist.get_world_size(),)), Path(sys.argv[2]))
     dist.barrier()
-    dist.destroy_process_group()
+    end_rank()

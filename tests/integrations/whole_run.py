@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import asynctensor as at
 from asynctensor.integrations.dcp import Checkpointer
 from tests.integrations import forked
-from tests.support import ROOT, torchrun
+from tests.support import ROOT, end_rank, torchrun
 
 LAST_STEP = 7
 
@@ -176,6 +176,7 @@ if __name__ == "__main__" and "RANK" in os.environ:
     call = json.loads(sys.argv[1])
     dist.init_process_group("gloo")
     (resize if call[-1] == "resized" else train)(*call)
+    end_rank()
 elif __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("layouts", nargs="+", choices=["fsdp", "hsdp", "tp"])

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import asynctensor as at
+from tests.support import end_rank
 
 
 def train(root, last_step, seed):
@@ -44,4 +45,5 @@ try:
 except TypeError as error:
     assert "integrations.dcp" in str(error)
     sys.stdout.write(f"rank {dist.get_rank()} is right\n")
-dist.destroy_process_group()
+dist.barrier()
+end_rank()
