@@ -8,9 +8,11 @@ types, or a value such as a path, has a `rebuild` function for that.
 import copy
 import dataclasses
 import enum
-from collections import Counter, OrderedDict
+from argparse import Namespace
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence, Set
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,13 +27,14 @@ PLAIN_TYPES = (type(None), bool, int, float, str, bytes, np.generic)
 ABSENT = object()
 MAPPING_KINDS = ("dict", "ordered", "counter")
 SEQUENCE_KINDS = ("list", "tuple")
+_VALUES_THAT_HOLD_ARRAYS = (deque, SimpleNamespace, Namespace)
 
 
 class Opens(enum.IntEnum):
     """What a walk takes apart. Each includes the one before it."""
 
     CONTAINERS = 0
-    STATES = 1  # dataclasses, registered JAX pytrees, and arrays that are made of other arrays
+    STATES = 1  # dataclasses, namespaces, deques, registered JAX pytrees, and arrays that are made of other arrays
     VALUES = 2  # paths, sets and the like, which a file holds in parts
 
 
@@ -224,7 +227,8 @@ def _open(node: Tree, keep_types: bool, opens: Opens) -> Branch | None:
         fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
         values = [getattr(node, field) for field in fields]
         return Branch("dict", fields, values, rebuild=_dataclass_filler(node) if keep_types else None)
-    if opens is Opens.VALUES and (opened := openers.open_value(node)):
+    opens_value = opens is Opens.VALUES or (opens and cls in _VALUES_THAT_HOLD_ARRAYS)
+    if opens_value and (opened := openers.open_value(node)):
         return _branch_of(opened, keep_types)
     return None
 

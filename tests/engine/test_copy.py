@@ -359,3 +359,16 @@ def test_a_mapping_whose_items_cannot_be_copied_is_refused():
     with pytest.raises(TypeError, match="Remote shares its items"):
         at.tensor_copy(object.__new__(Remote), "sim:0").result()
     assert elsewhere["x"] is x
+
+
+def test_the_arrays_in_namespaces_and_deques_are_copied():
+    def history(value):
+        return types.SimpleNamespace(last=torch.full((3,), value), window=collections.deque([np.full(2, value)], 4))
+
+    source, out = history(1), history(0)
+    copied = at.tensor_copy(source, "cpu").result()
+    at.tensor_copy(source, out=out).result()
+    source.last.zero_()
+    source.window[0].fill(0)
+    for result in (copied, out):
+        assert (result.last.tolist(), result.window[0].tolist(), result.window.maxlen) == ([1, 1, 1], [1, 1], 4)
