@@ -345,6 +345,44 @@ async def test_a_send_that_is_tried_again_does_not_complete_the_first_message(nb
 
 
 @pytest.mark.asyncio
+async def test_a_small_send_that_is_cancelled_as_it_drains_leaves_the_stream_usable():
+    near, far = socket.socketpair()
+    near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 * KIB)
+    with far:
+        _, writer = await asyncio.open_connection(sock=near)
+        for value in range(3):
+            held = writer.transport.get_write_buffer_size()
+            sending = asyncio.create_task(at.send(writer, np.full(200 * KIB, value, np.uint8)))
+            while not sending.done() and writer.transport.get_write_buffer_size() <= held:
+                await asyncio.sleep(0)
+            sending.cancel()
+            await asyncio.wait([sending])
+            assert sending.cancelled()
+        assert [(await at.receive(far))[-1] for _ in range(3)] == [0, 1, 2]
+        writer.close()
+
+
+@pytest.mark.parametrize("place", ["cpu", "sim:0"], ids=["without a job", "with one"])
+@pytest.mark.asyncio
+async def test_a_websocket_that_refused_a_whole_frame_stays_usable(place):
+    websockets, events = pytest.importorskip("starlette.websockets"), []
+
+    async def connect():
+        return {"type": "websocket.connect"}
+
+    async def send(event):
+        events.append(event)
+
+    websocket = websockets.WebSocket({"type": "websocket"}, connect, send)
+    array = at.tensor_copy(noise(10), place).result()
+    with pytest.raises(RuntimeError):
+        await at.send(websocket, array)
+    await websocket.accept()
+    await at.send(websocket, array)
+    assert_same(at.loads(events[-1]["bytes"]), noise(10))
+
+
+@pytest.mark.asyncio
 async def test_a_file_can_be_rewound_after_a_send_that_stopped():
     class Full(io.BytesIO):
         def write(self, data):

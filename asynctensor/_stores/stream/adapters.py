@@ -64,6 +64,7 @@ class Writer(NamedTuple):
     flush: Callable[[], Awaitable[object]] | None = None
     is_file: bool = False
     can_seek: bool = False  # so its owner can take back a part of a message
+    is_atomic: bool = False  # a write that fails or is cancelled has passed on all of its bytes or none
 
 
 def reader_for(stream: Any) -> Reader:
@@ -114,7 +115,7 @@ def writer_for(stream: Any) -> Writer:
     if isinstance(stream, socket.socket):
         return Writer("the socket", partial(_send_to_socket, _stream_socket(stream)), _MOST_PER_TURN)
     if web.is_websocket(stream):
-        return Writer("the WebSocket", partial(_send_copy, stream.send_bytes))
+        return Writer("the WebSocket", partial(_send_copy, stream.send_bytes), is_atomic=True)
     for method in () if web.is_http_client(stream) else ("send_all", "send", "write"):
         if _is_async(getattr(stream, method, None)):
             flush = getattr(stream, "flush", None)
@@ -136,7 +137,8 @@ def writer_for(stream: Any) -> Writer:
 
 
 def _draining_writer(stream: Any) -> Writer:
-    return Writer("the stream", partial(_write_and_drain, stream), _SLICE_BYTES // 2)  # asyncio copies it again
+    slice_bytes = _SLICE_BYTES // 2  # asyncio copies it again
+    return Writer("the stream", partial(_write_and_drain, stream), slice_bytes, is_atomic=True)
 
 
 def _file_reader(file: Any, name: str) -> Reader:

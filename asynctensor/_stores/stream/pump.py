@@ -275,7 +275,7 @@ class StreamSink(MessageSink):
             return False
         try:
             await _turn.begin_message()
-            line.is_in_message = True
+            line.is_in_message = not self._writer.is_atomic or len(message) > self._writer.slice_bytes
             view = memoryview(message)
             for start in range(0, len(view), self._writer.slice_bytes):
                 await self._writer.write(view[start : start + self._writer.slice_bytes])
@@ -304,8 +304,8 @@ class StreamSink(MessageSink):
             await until_done(line.first)
         if line.is_in_message and not request.offset:  # the peer would take these bytes for the other's tensors
             raise OSError(errno.ECONNABORTED, f"An earlier send to {self.name} stopped in mid-message; close it")
-        line.is_in_message = True
         for view, left in self._parts(request, self._writer.slice_bytes):
+            line.is_in_message = not self._writer.is_atomic or len(view) < self.size
             await self._writer.write(view)
             line.is_in_message = bool(left)
             if _turn.is_long:
