@@ -100,6 +100,16 @@ def test_the_copies_unused_for_longest_make_way(web, tmp_path, load, monkeypatch
     assert len(os.listdir(tmp_path / "cache")) == 3
 
 
+def test_a_full_disk_evicts_nothing_of_other_programs(web, tmp_path, load, monkeypatch):
+    theirs = tmp_path / "cache" / ("a" * 32) / ("b" * 32)  # as named by UUIDs or MD5
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("precious")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=MIB, free=0))
+    web.put("/x", at.dumps(noise(10)))
+    load(f"{web.url}/x")
+    assert theirs.read_text() == "precious"
+
+
 def test_the_server_still_decides_who_may_read(web, load):
     web.put(url := f"{web.url}/model", at.dumps({"w": W}))
     load(url)

@@ -30,9 +30,11 @@ from asynctensor._stores.remote.client import RemoteObject
 from asynctensor._stores.remote.source import HEAD_BYTES, RemoteSource, open_object
 from asynctensor._stores.turn import Turn
 
+_FOLDER_PREFIX = "asynctensor-"  # other programs name theirs by digests too, and those must not be evicted
 _LOCK_NAME = "lock"
 _LEFT_FREE = 0.2  # of the space that the cache could have, which is its own and the free; arbitrary
 _DIGEST = re.compile("[0-9a-f]{32}")
+_FOLDER = re.compile(_FOLDER_PREFIX + _DIGEST.pattern)
 _SAME_DATE = timedelta(seconds=2)  # HTTP's dates have whole seconds, so a file this new may change and keep its date
 # The parameters with which the clouds sign a URL. Any other may choose the file.
 _SIGNING = re.compile(
@@ -61,7 +63,7 @@ def open_through_cache(remote: RemoteObject) -> Source:
     if remote.client.cache_dir is None or not source.size:  # an empty one may be the marker of a folder
         return source
     with closing(source):
-        folder = os.path.join(remote.client.cache_dir, _digest(_identity(remote)))
+        folder = os.path.join(remote.client.cache_dir, _FOLDER_PREFIX + _digest(_identity(remote)))
         path = os.path.join(folder, _name_of_version(source))
         copy = _open_copy(path, source) or _download_in_turn(source, path)
     _folders_in_use[copy] = folder
@@ -138,7 +140,7 @@ def _make_room(cache_dir: str, nbytes: int) -> None:
     if not disk.total or disk.free - nbytes >= _LEFT_FREE * disk.total:  # some mounts give no size
         return
     copies = []
-    for name in filter(_DIGEST.fullmatch, os.listdir(cache_dir)):
+    for name in filter(_FOLDER.fullmatch, os.listdir(cache_dir)):
         folder = os.path.join(cache_dir, name)
         with suppress(OSError):  # another process is evicting too
             size = sum(os.path.getsize(f"{folder}/{each}") for each in filter(_DIGEST.fullmatch, os.listdir(folder)))
