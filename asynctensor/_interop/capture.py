@@ -247,7 +247,7 @@ def capture_movable(tree: Tree, streams: CallerStreams) -> Captured:
     """Arrays of a kind that no transfer can move, such as one of objects, stay in the skeleton like plain values."""
     with suppress(TypeError):
         return capture(tree, streams, keep_types=True, opens=Opens.STATES)
-    return Captured(flatten(tree, _is_movable, keep_types=True), streams)
+    return Captured(flatten(tree, _is_movable, keep_types=True, opens=Opens.STATES), streams)
 
 
 def _is_movable(node: object) -> bool:

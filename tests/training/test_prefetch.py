@@ -7,6 +7,7 @@ import gc
 import itertools
 import multiprocessing
 import threading
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import anyio
@@ -316,6 +317,13 @@ def test_leaves_that_cannot_be_copied_pass_through(place):
     assert_same(batch["x"], np.arange(3))
     assert isinstance(batch["x"], np.ndarray if place == "cpu" else at.Tensor)
     assert list(map(id, batch["others"])) == list(map(id, others))
+
+
+def test_a_namespace_is_copied_beside_a_leaf_that_cannot_be():
+    names = np.array(["a", None])
+    (batch,) = at.prefetch([SimpleNamespace(x=np.ones(2), names=names)], "sim:0")
+    assert isinstance(batch.x, at.Tensor)
+    assert batch.names is names
 
 
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
