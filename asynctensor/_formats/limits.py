@@ -66,7 +66,7 @@ def check_tensor_count(count: int, file: ByteRanges) -> None:
 
 
 def check_expansion(nbytes: int, file: ByteRanges, what: str) -> None:
-    """Broadcast views and shared storage let a small file claim any amount of memory."""
+    """Compression, broadcast views and shared storage let a small file claim any amount of memory."""
     limit = EXPANSION_FREE_BYTES + EXPANSION_RATIO * file.size
     if nbytes > limit:
         raise LimitError(f"{what} expands a file of {file.size} bytes to {nbytes}; the limit for that size is {limit}")

@@ -3,7 +3,7 @@
 from asynctensor._errors import FormatError
 from asynctensor._formats import npy
 from asynctensor._formats.cursor import MemoryRanges
-from asynctensor._formats.limits import Budget, budget_of, check_tensor_count, quoted
+from asynctensor._formats.limits import Budget, budget_of, check_tensor_count, check_total_expansion, quoted
 from asynctensor._formats.numpy_types import array_detail
 from asynctensor._formats.table import ByteRanges, Detail, Piece, Table
 from asynctensor._formats.zip_archive import Archive
@@ -32,6 +32,7 @@ def read_members(archive: Archive, file: ByteRanges) -> Table:
             table.unreadable[entry] = "a file that is not a .npy array"
     if clash := table.unreadable.keys() & table.names:
         raise FormatError(f"{file.name} has two entries that both give the name {quoted(clash.pop())}")
+    check_total_expansion(sum(piece.nbytes for piece in pieces.values()), file.size, file.name)
     table.crcs = archive.crcs_of(pieces)
     return table
 

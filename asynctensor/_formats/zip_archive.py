@@ -16,7 +16,7 @@ from typing import IO, cast
 from zlib_ng import zlib_ng
 
 from asynctensor._errors import ChecksumError, FormatError, LimitError
-from asynctensor._formats.limits import quoted
+from asynctensor._formats.limits import check_expansion, quoted
 from asynctensor._formats.table import ByteRanges, Crc, Piece
 
 MAX_DIRECTORY_BYTES = 32 << 20
@@ -29,7 +29,7 @@ _TORCH_ALIGNMENT = 64
 _PADDING_HEADER_BYTES = 4
 _INFLATE_BYTES = 1 << 20
 _CHECK_BYTES = 16 << 20
-_MAX_DEFLATE_RATIO = 1032  # zeros come near it. Entries never overlap, so it also bounds the whole archive
+_MAX_DEFLATE_RATIO = 1032
 _InflateError = cast(type[Exception], zlib_ng.error)  # its stub calls it an instance
 _NO_CRC = 0  # PyTorch can be told to write no checksums
 
@@ -68,6 +68,7 @@ class Archive:
         self._offsets[name] = offset
         if not deflated:
             return Piece(offset, entry.file_size)
+        check_expansion(entry.file_size, self._file, what)
         return Piece(0, entry.file_size, partial(_inflate, entry, offset, what))
 
     def read(self, name: str, limit: int) -> bytes:

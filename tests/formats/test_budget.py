@@ -36,11 +36,11 @@ def test_the_headers_of_an_npz(small_budget):
         at.load(file.getvalue()).result()
 
 
-def test_an_npz_may_expand_as_far_as_deflate_can(monkeypatch):
+def test_the_arrays_of_an_npz(monkeypatch):
     monkeypatch.setattr(limits, "EXPANSION_FREE_BYTES", 0)
-    np.savez_compressed(file := io.BytesIO(), *[np.zeros(4_000_000, "uint8")] * 2)
-    assert file.tell() < 10_000
-    assert [(each.size, each.any()) for each in at.load(file.getvalue()).result().values()] == [(4_000_000, False)] * 2
+    np.savez_compressed(file := io.BytesIO(), *[np.zeros(400_000, "uint8")] * 4)
+    with pytest.raises(at.LimitError, match="expands"):
+        at.load(file.getvalue()).result()
 
 
 def test_the_pickles_of_shards(tmp_path, small_budget):

@@ -297,8 +297,8 @@ def test_a_deflated_storage_is_checked_only_when_wanted():
 def test_limits_on_decompressed_size():
     noise = np.random.default_rng(0).bytes(3 << 20)
     data = zipped({"a/data.pkl": whole(torch_tensor((2,), (1,))), "a/data/0": noise}, zipfile.ZIP_DEFLATED)
-    with pytest.raises(FormatError, match="claims to hold 4000000000 bytes"):
-        table_of(with_directory_field(data, "a/data/0", 24, 4_000_000_000))
+    with pytest.raises(LimitError, match="expands a file of"):
+        table_of(with_directory_field(data, "a/data/0", 24, 3_000_000_000))
     data = zipped({"a/data.pkl": noise}, zipfile.ZIP_DEFLATED)
     with pytest.raises(LimitError, match="has 200000000 bytes"):
         table_of(with_directory_field(data, "a/data.pkl", 24, 200_000_000))
