@@ -146,7 +146,7 @@ class Producer:
             _start_task(partial(self._run_async, slots))
             return
         run = partial(anyio.run, self._run_async, slots) if is_async else partial(self._run, slots)
-        run = partial(_run_after, stopping_passes(self._source), run)
+        run = partial(_run_after, stopping_passes(self._source), self.stopped, run)
         ended = submit(dedicated, contextvars.copy_context().run, _in_modes, CallerModes(), run)
         _on_threads[ended] = id(self._source), self.stopped
         ended.add_callback(partial(_on_threads.pop, ended))
@@ -243,9 +243,11 @@ def _in_modes(modes: CallerModes, run: Callable[[], None]) -> None:
         run()
 
 
-def _run_after(earlier: list[Future[None]], run: Callable[[], None]) -> None:
+def _run_after(earlier: list[Future[None]], stopped: Future[None], run: Callable[[], None]) -> None:
     for ended in earlier:
-        blocks_until(ended)
+        blocks_until(spawn(first_of(ended, stopped)))
+        if stopped.done():  # the earlier one may be stuck for good
+            return
     run()
 
 

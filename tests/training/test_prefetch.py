@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import asynctensor as at
+from asynctensor._prefetch import producer
 from tests.support import KIB, assert_same, eventually, held_stream, pattern, to_numpy
 
 KINDS = ["sync", "async"]
@@ -249,6 +250,35 @@ def test_a_new_loop_starts_only_when_the_last_one_has_left_the_source(wraps_anew
         gate.wait(60)
         eventually(lambda: at.statistics().transfers_in_flight <= 1)
     assert seen == [1, 2, 3, 4]
+
+
+@pytest.mark.asyncio
+async def test_a_loop_that_gives_up_on_the_last_one_leaves_no_thread_and_never_starts():
+    is_stuck, gate, starts = threading.Event(), threading.Event(), []
+
+    class Stuck:
+        def __iter__(self):
+            starts.append(None)
+            yield 0
+            is_stuck.set()
+            gate.wait(60)
+
+    def passes():
+        return sum(key == id(source) for key, _ in producer._on_threads.copy().values())
+
+    batches = at.prefetch(source := Stuck(), "cpu", depth=1)
+    first = iter(batches)
+    next(first)
+    is_stuck.wait(60)
+    del first
+    second = aiter(batches)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(anext(second), 0.01)
+    second.invalidate()
+    eventually(lambda: passes() == 1)
+    gate.set()
+    eventually(lambda: passes() == 0)
+    assert len(starts) == 1
 
 
 def test_an_async_source_ends_with_its_loop():
