@@ -13,7 +13,7 @@ from asynctensor._engine.region import Region
 from asynctensor._engine.regions import Regions
 from asynctensor._engine.streams import CallerStreams
 from asynctensor._interop.capture import Captured, capture, label
-from asynctensor._runtime.arguments import whole_number
+from asynctensor._runtime.arguments import byte_count
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.transfer import Transfer
 from asynctensor._tensor.tensor import Tensor
@@ -30,7 +30,7 @@ class _Buffer:
     starts: dict[int, int] = field(default_factory=dict)  # in elements, by the row of each array in it
 
 
-def flatten(arrays: Tree, *, fusion_bytes: int = 0) -> Transfer[Any]:
+def flatten(arrays: Tree, *, fusion_bytes: int | str = 0) -> Transfer[Any]:
     """Start to copy arrays into one buffer for each dtype and place, in order and without padding.
 
     Args:
@@ -42,17 +42,15 @@ def flatten(arrays: Tree, *, fusion_bytes: int = 0) -> Transfer[Any]:
         its ``base``.
 
     Raises:
-        TypeError: ``arrays`` is not a tree of arrays, or ``fusion_bytes`` is not a whole number.
-        ValueError: ``fusion_bytes`` is negative, or one array alone is larger.
+        TypeError: ``arrays`` is not a tree of arrays, or ``fusion_bytes`` is neither a whole number nor text.
+        ValueError: ``fusion_bytes`` is not a size such as ``"64MB"``, or one array alone is larger.
 
     Example:
         >>> weight, bias = await at.flatten([np.ones((2, 3)), np.ones(2)])
         >>> weight.base.shape
         (8,)
     """
-    limit = whole_number("fusion_bytes", fusion_bytes)
-    if limit < 0:
-        raise ValueError(f"fusion_bytes is {limit}; it must be positive, or 0 for no limit")
+    limit = byte_count("fusion_bytes", fusion_bytes, least=0)
     streams = CallerStreams()
     source = capture(arrays, streams, keep_types=True)
     if not source.leaves and not isinstance(source.skeleton, Branch):

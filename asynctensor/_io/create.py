@@ -19,7 +19,7 @@ from asynctensor._io.write.contents import is_named_as_another_format
 from asynctensor._io.write.payload import CapturedPayload
 from asynctensor._io.write.piecewise_file import PiecewiseFile
 from asynctensor._io.write.row_ranges import RowRanges, Spec
-from asynctensor._runtime.arguments import whole_number
+from asynctensor._runtime.arguments import byte_count, whole_number
 from asynctensor._runtime.failures import for_one_waiter
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import KIB, MIB
@@ -206,7 +206,7 @@ def create(
     tensors: Mapping[str, Spec],
     metadata: Mapping[str, str] | None = None,
     *,
-    block_bytes: int | None = None,
+    block_bytes: int | str | None = None,
 ) -> TensorWriter:
     """Make a safetensors file on local disk from pieces, so that it may be larger than memory.
 
@@ -245,7 +245,7 @@ def create(
         )
     if not isinstance(tensors, Mapping):
         raise TypeError(f"create takes a mapping of names to (shape, dtype), not a {type(tensors).__name__}")
-    block_bytes = BLOCK_BYTES if block_bytes is None else whole_number("block_bytes", block_bytes, least=_BLOCK_UNIT)
+    block_bytes = BLOCK_BYTES if block_bytes is None else byte_count("block_bytes", block_bytes, least=_BLOCK_UNIT)
     if block_bytes % _BLOCK_UNIT:
-        raise ValueError(f"block_bytes is {block_bytes}; it must be a multiple of {_BLOCK_UNIT}")
+        raise ValueError(f"block_bytes is {block_bytes}; it must be a multiple of {_BLOCK_UNIT}, such as 64KiB")
     return TensorWriter(location, tensors, checked_metadata(metadata), block_bytes)

@@ -20,16 +20,12 @@ def whole_number(name: str, value: object, *, least: int | None = None, most: in
     return number
 
 
-def byte_count(name: str, value: object) -> int:
-    """A positive number, or a size as people type it: 5GB is decimal, and 5GiB or 5G binary."""
+def byte_count(name: str, value: object, *, least: int = 1) -> int:
+    """A whole number, or a size as people type it: 5GB is decimal, and 5GiB or 5G binary."""
     if isinstance(value, str):
         match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?(b?)", value.strip().lower())
-        if match is None:
+        if match is None or ("." in match[1] and not match[2]):  # a fraction of a byte is a forgotten unit
             raise ValueError(f"{name} is {value!r:.60}, which is not a size such as 1000000, 5GB or 512MiB")
         base = 1000 if match[4] and not match[3] else 1024
-        nbytes = int(float(match[1]) * base ** _UNITS[match[2] or ""])
-    else:
-        nbytes = whole_number(name, value)
-    if nbytes < 1:
-        raise ValueError(f"{name} is {value}; it must be positive")
-    return nbytes
+        value = round(float(match[1]) * base ** _UNITS[match[2] or ""])
+    return whole_number(name, value, least=least)

@@ -92,11 +92,10 @@ def _checked(name: str, value: object, label: str) -> Any:
         if str(value).lower() not in _DIRECT_IO:
             raise ValueError(f"{label} is {value!r}; it must be 'auto', 'on' or 'off'")
         return _DIRECT_IO[str(value).lower()]
+    check = byte_count if name.endswith("_bytes") else whole_number
     try:
-        if name.endswith("_bytes"):
-            value = byte_count(label, value)
-        return whole_number(label, value, least=_SMALLEST[name])
-    except (TypeError, ValueError):
+        return check(label, value, least=_SMALLEST[name])
+    except TypeError:
         raise ValueError(f"{label} is {value!r}; it must be a whole number, at least {_SMALLEST[name]}") from None
 
 

@@ -94,6 +94,22 @@ def test_import_and_a_plain_save_load_nothing_heavy(tmp_path):
     assert run_python(code, tmp_path / "x").stdout == "[]\n"
 
 
+def test_every_size_may_be_text(tmp_path):
+    from asynctensor.integrations.torch import offload_activations
+
+    arrays = [noise(600), noise(600)]
+    assert [each.base.shape for each in at.flatten(arrays, fusion_bytes="1kB").result()] == [(600,), (600,)]
+    with pytest.raises(at.LimitError, match="max_bytes is 1001"):
+        at.loads(at.dumps(arrays), max_bytes="1.001kB")
+    with at.create(tmp_path / "x", {}, block_bytes="64KiB"), offload_activations(in_flight_bytes="1G", min_bytes="0"):
+        pass
+    with pytest.raises(ValueError, match=r"block_bytes is 64000; .* such as 64KiB"):
+        at.create(tmp_path / "x", {}, block_bytes="64KB")
+    for text in "64 megs", "1.5":
+        with pytest.raises(ValueError, match=f"chunk_bytes is '{text}', which is not a size such as"):
+            at.configure(chunk_bytes=text)
+
+
 @pytest.mark.parametrize(
     "options", [{"staging_bytes": 5}, {"lanes": 0}, {"chunk_bytes": 1.5}, {"direct_io": "maybe"}, {"lanes": True}]
 )

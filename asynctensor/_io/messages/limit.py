@@ -3,7 +3,7 @@
 from asynctensor._errors import LimitError, MismatchError
 from asynctensor._formats.safetensors import reader as safetensors
 from asynctensor._formats.table import MAX_HEADER_BYTES
-from asynctensor._runtime.arguments import byte_count, whole_number
+from asynctensor._runtime.arguments import byte_count
 from asynctensor._runtime.settings import KIB, MIB
 from asynctensor._stores.base import Source
 
@@ -22,12 +22,7 @@ class TooLargeForOut(OverMaxBytes, MismatchError):
 class Limit:
     def __init__(self, max_bytes: int | str | None) -> None:
         self._given = max_bytes is not None
-        if max_bytes is None:
-            self._bytes = DEFAULT_MAX_BYTES
-        elif isinstance(max_bytes, str):
-            self._bytes = byte_count("max_bytes", max_bytes)
-        else:
-            self._bytes = whole_number("max_bytes", max_bytes, least=0)
+        self._bytes = DEFAULT_MAX_BYTES if max_bytes is None else byte_count("max_bytes", max_bytes, least=0)
         self._file_bytes: int | None = None
         self._is_size_of_out = False
 

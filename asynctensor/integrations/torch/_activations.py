@@ -19,7 +19,7 @@ import torch
 
 from asynctensor._copy import copy_at_once
 from asynctensor._errors import SourceChanged
-from asynctensor._runtime.arguments import whole_number
+from asynctensor._runtime.arguments import byte_count
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.job import blocks_until
 from asynctensor._runtime.settings import MIB
@@ -34,7 +34,7 @@ _NO_BACKWARD_PASS = -1
 
 
 def offload_activations(
-    *, in_flight_bytes: int | None = None, min_bytes: int | None = None
+    *, in_flight_bytes: int | str | None = None, min_bytes: int | str | None = None
 ) -> AbstractContextManager[None]:
     """Keep the tensors that autograd saves within a ``with`` block in pinned memory, until the backward pass.
 
@@ -48,8 +48,8 @@ def offload_activations(
         min_bytes: Smaller tensors stay on the device. The default is 1 MiB.
 
     Raises:
-        TypeError: A size is not an integer.
-        ValueError: A size is negative.
+        TypeError: A size is neither a whole number nor text.
+        ValueError: A size is negative, or is not spelled like ``"64MB"``.
 
     Example:
         >>> with offload_activations():
@@ -60,8 +60,8 @@ def offload_activations(
         in_flight_bytes = _IN_FLIGHT_BYTES
     if min_bytes is None:
         min_bytes = _MIN_BYTES
-    in_flight_bytes = whole_number("in_flight_bytes", in_flight_bytes, least=0)
-    min_bytes = whole_number("min_bytes", min_bytes, least=0)
+    in_flight_bytes = byte_count("in_flight_bytes", in_flight_bytes, least=0)
+    min_bytes = byte_count("min_bytes", min_bytes, least=0)
     return _Offloader(in_flight_bytes, min_bytes)
 
 
