@@ -151,4 +151,6 @@ def _numpy_scalar(name: str, digits: str) -> Any:
         raise TypeError(name)
     if dtype.kind == "U":  # NumPy does not check code points
         return np.str_(data.decode("utf-32-le", "surrogatepass"))
-    return np.frombuffer(data, dtype)[0] if data else dtype.type()
+    if dtype.kind == "S":  # an array would drop trailing zeros
+        return np.bytes_(data)
+    return np.frombuffer(data, dtype)[0]

@@ -51,8 +51,16 @@ def _by_attributes(cls: type, *names: str) -> Kind:
     return exactly(cls, lambda value: [getattr(value, name) for name in names], lambda parts: cls(*parts))
 
 
-def _by_text(cls: Any) -> Kind:
-    return exactly(cls, cls.isoformat, cls.fromisoformat)
+def _datetime_parts(moment: datetime.datetime) -> str | list[Any]:
+    """Without an offset, only `fold` tells apart the two passes through the hour in which clocks go back."""
+    if moment.fold and moment.utcoffset() is None:
+        return [moment.isoformat(), moment.fold]
+    return moment.isoformat()
+
+
+def _datetime(parts: str | list[Any]) -> datetime.datetime:
+    text, fold = (parts, 0) if isinstance(parts, str) else parts
+    return datetime.datetime.fromisoformat(text).replace(fold=fold)
 
 
 def _enum_parts(member: enum.Enum) -> list[Any]:
@@ -120,8 +128,8 @@ KINDS: dict[str, Kind] = {
     "decimal": exactly(Decimal, str),
     "path": Kind(lambda value: isinstance(value, pathlib.Path), str, pathlib.Path),
     "pure_path": exactly(pathlib.PurePosixPath, str),
-    "datetime": _by_text(datetime.datetime),
-    "date": _by_text(datetime.date),
+    "datetime": exactly(datetime.datetime, _datetime_parts, _datetime),
+    "date": exactly(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "timedelta": _by_attributes(datetime.timedelta, "days", "seconds", "microseconds"),
     "torch_constant": Kind(
         _is_torch_constant, lambda value: str(value).removeprefix("torch."), _with_torch(_torch_constant)

@@ -57,6 +57,26 @@ def test_plain_values_come_back(tmp_path):
     assert at.load(saved(tree), out=tree).result()["w"] is tree["w"]
 
 
+def test_a_datetime_keeps_its_instant_when_clocks_go_back():
+    class Autumn(datetime.tzinfo):
+        def utcoffset(self, moment):
+            return datetime.timedelta(hours=2 - moment.fold)
+
+    first = datetime.datetime(2024, 10, 27, 2, 30)
+    second = first.replace(fold=1)
+    data = saved([first, second, second.replace(tzinfo=Autumn())])
+    for like in None, [second, first, first]:
+        *local, zoned = at.load(data, like=like).result()
+        assert repr(local) == repr([first, second])
+        assert zoned.isoformat() == "2024-10-27T02:30:00+01:00"
+
+
+@pytest.mark.parametrize("format", ["safetensors", "torch"])
+def test_numpy_strings_keep_trailing_zeros(format):
+    values = [np.bytes_(b"a\0"), np.str_("a\0")]
+    assert list(map(len, at.load(saved(values, format=format)).result())) == [2, 2]
+
+
 def test_the_torch_format_holds_the_values_that_pytorch_trusts():
     values = [{1}, 1j, bytearray(b"a"), torch.half, torch.device("cpu")]
     assert torch.load(io.BytesIO(saved(values, format="torch")), weights_only=True) == values

@@ -88,7 +88,7 @@ def _tagged(node: Branch, name: str | None, tensor: Callable[[int], bytes]) -> b
 
 
 def _value(value: object, name: str | None) -> bytes:
-    if isinstance(value, np.generic) and value.dtype.kind not in "mM" and not isinstance(value, np.void):
+    if isinstance(value, np.generic) and value.dtype.kind not in "mMSU" and not isinstance(value, np.void):
         value = value.item()  # PyTorch refuses NumPy's own globals
     if value is None:
         return pickle.NONE
