@@ -69,6 +69,24 @@ def test_copy(run):
     assert not list(Path("third").glob("step*"))
 
 
+def test_a_steps_folder_does_not_pass_for_an_empty_root(run):
+    assert "is one step, not a root" in run("steps", "run/step-00000020/")[2]
+    for kind in at.Checkpointer, dcp.Checkpointer:
+        with kind("run/step-00000020") as ckpt, pytest.raises(at.FormatError, match="ask for step 20"):
+            ckpt.restore(fallback=True).result()
+
+
+def test_a_lone_delta_does_not_pass_for_the_weights(cli):  # noqa: F811
+    weights = {"w": np.zeros(5000, "f4")}
+    with at.Publisher("published") as publisher:
+        for index in range(2):
+            weights["w"][index] = 1
+            publisher.publish(weights).result().result()
+    assert cli("inspect", "published", "--json")[1]["nbytes"] == 20_000
+    with pytest.raises(at.FormatError, match="versions of a Publisher"):
+        at.load("published").result()
+
+
 def test_a_publishers_root(cli):  # noqa: F811
     weights = {"w": np.zeros(100_000, "f4")}
     with at.Publisher("published") as publisher:

@@ -68,7 +68,17 @@ class StepDirectory:
 
     def numbers(self) -> list[int]:
         """List the steps that have a folder, committed or not."""
-        return [step for step in map(step_of_folder, self.location.list()) if step is not None]
+        names = self.location.list()
+        steps = [step for step in map(step_of_folder, names) if step is not None]
+        if not steps:
+            self._refuse_step_as_root(names)
+        return steps
+
+    def _refuse_step_as_root(self, names: list[str]) -> None:
+        """A step's folder would seem an empty root, which a program takes as leave to start afresh."""
+        step = step_of_folder(self.location.basename)
+        if step is not None and any(layout.is_commit(name) for layout in LAYOUTS for name in names):
+            raise FormatError(f"{self.name} is one step, not a root; give the folder above it, and ask for step {step}")
 
     def scan(self) -> Listing:
         listing: Listing = {}

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from asynctensor._errors import FormatError
 from asynctensor._formats.checkpoint import dcp_metadata
+from asynctensor._formats.published import manifest as published
 from asynctensor._formats.safetensors import shard_index
 from asynctensor._interop.matching import listed
 from asynctensor._io.sources import step_folder
@@ -81,7 +82,8 @@ def _weights_among(names: Sequence[str], folder: str) -> str | None:
 
 def _may_hold_weights(name: str) -> bool:
     is_of_one_rank = dcp_metadata.is_made_by_a_save(name)
-    return not (name.startswith(".") or is_of_one_rank or _TRAINING_STATE.search(name))
+    is_delta = published.version_of(name) is not None
+    return not (name.startswith(".") or is_of_one_rank or is_delta or _TRAINING_STATE.search(name))
 
 
 def _is_variant_of_any(name: str, names: Sequence[str]) -> bool:
@@ -103,6 +105,8 @@ def _why_unreadable(names: Sequence[str]) -> str:
     steps = [name for name in names if fnmatchcase(name, "step-[0-9]*")]
     if steps:
         return f"holds the steps of a Checkpointer; name one, such as {steps[-1]}, or use restore"
+    if published.versions_among(list(names)):
+        return "holds the versions of a Publisher; read them with a Subscriber"
     finding = f"is a folder without weights, such as {shard_index.SINGLE_NAME}"
     if not names:
         return f"{finding}; it holds nothing"
