@@ -486,4 +486,4 @@ def test_bad_sizes_are_refused(option):
     with pytest.raises(ValueError, match=option):
         offload_activations(**{option: -1})
     with pytest.raises(TypeError, match=option):
-        offload_activations(**{option: "1 GB"})
+        offload_activations(**{option: 0.5})
