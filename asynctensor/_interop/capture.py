@@ -27,6 +27,7 @@ from asynctensor._interop.frameworks.registry import ARRAY_TYPES, JAX, TORCH, fr
 from asynctensor._runtime import tracing
 from asynctensor._runtime.job import Job
 from asynctensor._runtime.settings import KIB
+from asynctensor._trees.openers import open_composite
 from asynctensor._trees.walk import Branch, Flat, Opens, Slot, flatten
 from asynctensor._types import Array, Skeleton, Tree
 from asynctensor.layout._lod import Lod
@@ -252,8 +253,13 @@ def capture_movable(tree: Tree, streams: CallerStreams) -> Captured:
 
 def _is_movable(node: object) -> bool:
     framework = framework_of(node)
+    if framework is None:
+        return False
     try:
-        return framework is not None and bool(describe(framework, node, ""))
+        if (composite := open_composite(node)) is not None:
+            arrays = flatten(composite.parts, is_array).leaves
+            return all(map(_is_movable, arrays))
+        return bool(describe(framework, node, ""))
     except TypeError:
         return False
 

@@ -356,6 +356,15 @@ def test_a_namespace_is_copied_beside_a_leaf_that_cannot_be():
     assert batch.names is names
 
 
+def test_a_tensor_subclass_is_copied_beside_a_leaf_that_cannot_be():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(torch.ones(2), torch.full((2,), 2.0))
+    (batch,) = at.prefetch([{"pair": pair, "names": np.array(["a", None])}], "cpu")
+    pair.b.zero_()
+    assert batch["pair"].b.tolist() == [2, 2]
+
+
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
     torch = pytest.importorskip("torch")
     packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 2), torch.ones(3, 2)], enforce_sorted=False)
