@@ -31,6 +31,8 @@ SLOW_TESTS := tests/promises/test_install.py tests/stores/test_saves_at_exit.py 
 	$(addprefix tests/integrations/,test_dcp_ranks.py test_serve_example.py test_transformers.py)
 LAB_TESTS := tests/devices tests/engine tests/io tests/sparse tests/streams tests/tensor tests/training
 WITHOUT_CUPY_TESTS := tests/devices tests/training/test_on_cuda.py -k "not lightning and not jax"
+BENCHMARKS := checkpoint_cost ranks first_load host engine files views training trainer jax_state serving small_calls \
+	publishing parts map_tensor scaling
 comma := ,
 
 .DEFAULT_GOAL := run
@@ -126,7 +128,7 @@ stress-soak: .venv/.test
 
 bench: .venv/.test
 	$(BIN)/python $(INSTALL) -e ".[bench]"
-	for name in checkpoint_cost ranks first_load host engine files views training trainer jax_state serving small_calls publishing parts map_tensor scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
+	status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 bench-gpu: .venv/.test
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -29,8 +29,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response_only(status)
         for name, value in {"content-length": len(reply), **headers}.items():
             self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(reply)
+        with suppress(ConnectionError):  # the stress tests kill their clients
+            self.end_headers()
+            self.wfile.write(reply)
 
     do_GET = do_PUT = do_POST = do_DELETE = serve
 

@@ -173,7 +173,8 @@ def test_an_absent_bucket_costs_no_save_and_is_reported(kind, tmp_path, folder, 
 
 
 def test_a_missing_bucket_is_not_an_empty_mirror(tmp_path, s3):
-    ckpt = at.Checkpointer(tmp_path, mirror=at.Checkpointer("s3://misspelt/run", storage_options=s3.options))
+    misspelt = f"{s3.new_bucket()}-misspelt/run"
+    ckpt = at.Checkpointer(tmp_path, mirror=at.Checkpointer(misspelt, storage_options=s3.options))
     for call in (ckpt.steps, lambda: ckpt.restore().result()):
         with pytest.raises(FileNotFoundError, match="misspelt") as raised:
             call()
