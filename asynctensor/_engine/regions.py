@@ -207,9 +207,12 @@ class Runs(NamedTuple):
             return [(places[0], self)]
         return [(place, self.where([each is place for each in self.places])) for place in places]
 
-    def rows_from(self, base: int) -> list[Row]:
-        """To fill the runs from a buffer in which position 0 would lie at the address `base`."""
-        return list(zip(self.addresses, map(add, self.positions, repeat(base)), self.sizes, strict=True))
+    def rows_from(self, base: int) -> Iterable[Row]:
+        """To fill the runs from a buffer in which position 0 would lie at the address `base`.
+
+        They are made as they are used, since thousands of live tuples set off the garbage collector.
+        """
+        return zip(self.addresses, map(add, self.positions, repeat(base)), self.sizes, strict=True)
 
     def rows_into(self, base: int) -> list[Row]:
         return list(zip(map(add, self.positions, repeat(base)), self.addresses, self.sizes, strict=True))

@@ -1,6 +1,6 @@
 """Move the parts of one chunk between any two places, through scratch memory where there is no direct way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from asynctensor._devices.backend import Direction, device_errors
@@ -67,7 +67,7 @@ class Mover:
         self._batches: dict[tuple[Place, Direction], Batch] = {}
         self._afterwards: list[Callable[[], object]] = []  # host work that needs what the batches download
 
-    async def flats(self, dst_place: Place, src_place: Place, rows: Sequence[Row]) -> None:
+    async def flats(self, dst_place: Place, src_place: Place, rows: Iterable[Row]) -> None:
         """Copy runs of bytes between two places. Many in one call cost far less than a call each."""
         if is_direct(self._pipeline, dst_place, src_place):
             self._direct(dst_place, src_place, rows)
@@ -103,14 +103,14 @@ class Mover:
             else:
                 self._afterwards.append(partial(self._direct, dst_place, PINNED, out_of))
 
-    def _direct(self, dst_place: Place, src_place: Place, rows: Sequence[Row]) -> None:
+    def _direct(self, dst_place: Place, src_place: Place, rows: Iterable[Row]) -> None:
         if dst_place.is_host and src_place.is_host:
             if self._pipeline.is_quiet:
-                copy_rows_in_one_call(rows)
+                copy_rows_in_one_call(list(rows))
             else:
                 copy_rows(rows)
         elif dst_place.is_host or src_place.is_host or dst_place is src_place:
-            self._batch(dst_place, src_place).flats(rows)
+            self._batch(dst_place, src_place).flats(list(rows))
         else:
             batch = self._batch(dst_place, src_place)
             for dst, src, nbytes in rows:
