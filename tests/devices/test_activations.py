@@ -428,6 +428,7 @@ def peaks(offloading):
     """Of each pass, with the device far behind the host."""
     x = leaf()
     at_rest()
+    gc.collect()  # earlier tests' garbage must not count as the baseline
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     delay(current_stream(), 0.3)

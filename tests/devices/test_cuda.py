@@ -293,9 +293,9 @@ def test_a_result_without_a_kind_of_its_own_is_cupys_until_pytorch_is_imported(c
 
 def test_pytorch_results_come_from_its_allocator_and_keep_channels_last(torch):
     x = torch.randn(8, 16, 32, 32).contiguous(memory_format=torch.channels_last)
-    before = torch.cuda.memory_allocated(0)
     there = at.tensor_copy(x, "cuda:0").result()
-    assert torch.cuda.memory_allocated(0) > before
+    segments = torch.cuda.memory_snapshot()
+    assert any(0 <= there.data_ptr() - each["address"] < each["total_size"] for each in segments)
     assert there.stride() == x.stride()
     assert torch.equal(there.cpu(), x)
 

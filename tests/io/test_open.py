@@ -63,12 +63,14 @@ async def test_in_a_loop(tmp_path):
 @pytest.mark.anyio
 async def test_a_cancelled_block_closes_its_file(tmp_path):
     await at.save([noise(8 * MIB)] * 8, tmp_path / "x")
-    before = len(os.listdir("/proc/self/fd"))
     with anyio.CancelScope() as scope:
         async with at.open(tmp_path / "x") as file:
             async for _ in file.stream():
                 scope.cancel()
-    assert (scope.cancelled_caught, len(os.listdir("/proc/self/fd"))) == (True, before)
+    assert scope.cancelled_caught
+    assert str(tmp_path / "x") not in [
+        os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd")
+    ]
 
 
 def test_mistakes(tmp_path):
