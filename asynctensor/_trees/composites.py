@@ -29,10 +29,12 @@ def composite_tag(value: object) -> str | None:
     jax = sys.modules.get("jax")
     torch = sys.modules.get("torch")
     cls = type(value)
-    if jax is not None and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+    # Another thread may still be importing either.
+    if jax is not None and hasattr(jax, "numpy") and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return KEY if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else None
     is_wrapper = (
         torch is not None
+        and hasattr(torch, "Tensor")
         and isinstance(value, torch.Tensor)
         and hasattr(cls, "__tensor_unflatten__")
         and value.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -64,7 +66,7 @@ def key_from(parts: Mapping[str, Any]) -> Array:
     """In another framework, a key is its data."""
     data = parts["key_data"]
     jax = sys.modules.get("jax")
-    if jax is None or not isinstance(data, jax.Array):
+    if jax is None or not isinstance(data, getattr(jax, "Array", ())):
         return data
     return jax.random.wrap_key_data(data, impl=parts["impl"])
 

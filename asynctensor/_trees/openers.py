@@ -32,9 +32,9 @@ def open_composite(node: object) -> Opened | None:
 
 def open_pytree(node: object) -> Opened | None:
     """What JAX keeps beside the children, such as a TrainState's functions, stays in `build`."""
-    if (jax := sys.modules.get("jax")) is None:
+    if (tree_util := getattr(sys.modules.get("jax"), "tree_util", None)) is None:  # another thread may be importing it
         return None
-    children, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
+    children, structure = tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
     if structure.num_nodes == structure.num_leaves:
         return None
     parts = {_plain_key(key): child for (key,), child in children}

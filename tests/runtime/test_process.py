@@ -166,3 +166,14 @@ gate.set()
 os.wait()
 """
     assert "forked from" in run_python(HELD_SAVE + code, tmp_path / "x").stdout
+
+
+def test_a_framework_that_another_thread_is_importing_does_not_fail_a_save(tmp_path):
+    code = """
+    import pathlib, sys, types, asynctensor as at
+    sys.modules["jax"] = types.ModuleType("jax")  # as it is when its import has just begun
+    at.save({"data": pathlib.Path("corpus")}, sys.argv[1]).result()
+    print(at.load(sys.argv[1]).result()["data"])
+    """
+    done = run_python(code, tmp_path / "x")
+    assert done.stdout == "corpus\n", done.stderr

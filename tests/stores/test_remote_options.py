@@ -170,3 +170,29 @@ def test_a_program_that_ends_finishes_its_upload(s3, folder):
     ended = run_python(code, f"{folder}/file", json.dumps(s3.options))
     assert (ended.returncode, ended.stderr) == (0, "")
     assert safetensors.numpy.load(s3.get(f"{folder}/file"))["w"].sum() == 9 << 20
+
+
+def test_a_second_thread_waits_for_the_import_of_obstore(web):
+    code = """
+    import sys, threading, time
+    from asynctensor._stores.remote.client import Client, checked_options
+
+    inside = threading.Event()
+
+    def pause_in_the_package(frame, event, _):
+        # Its submodule is whole here, but the package does not have its functions yet.
+        if frame.f_globals.get("__name__") == "obstore" and "store" in frame.f_globals and not inside.is_set():
+            inside.set()
+            time.sleep(0.5)
+        return pause_in_the_package
+
+    def connect():
+        Client(sys.argv[1], checked_options(None)).store(writing=False)
+
+    threading.settrace(pause_in_the_package)
+    threading.Thread(target=connect).start()
+    assert inside.wait(60)
+    connect()
+    print(hasattr(sys.modules["obstore"], "get"))
+    """
+    assert run_python(code, f"{web.url}/file").stdout == "True\n"

@@ -62,7 +62,9 @@ class PlacedJaxArrays(JaxArrays):
 
 def is_jax_place(place: PlaceLike) -> bool:
     jax = sys.modules.get("jax")
-    return jax is not None and not isinstance(place, str) and isinstance(place, jax.Device | jax.sharding.Sharding)
+    if jax is None or isinstance(place, str) or not hasattr(jax, "sharding"):  # another thread may be importing it
+        return False
+    return isinstance(place, jax.Device | jax.sharding.Sharding)
 
 
 def split_place(place: PlaceLike, framework: str | None) -> tuple[Place, str | None, PlacedJaxArrays | None]:

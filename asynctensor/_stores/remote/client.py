@@ -78,10 +78,10 @@ def _note_fork() -> None:
 
 @lru_cache(maxsize=32)
 def _store_for(recipe: _Recipe) -> Any:
-    from obstore.store import HTTPStore, from_url
+    import obstore  # importing only its submodule would not wait for another thread that is importing the package
 
     # `from_url` would take a cloud's https URL for a bucket, drop its signature and look for credentials.
-    make: Callable[..., Any] = HTTPStore.from_url if _is_web(recipe.url) else from_url
+    make: Callable[..., Any] = obstore.store.HTTPStore.from_url if _is_web(recipe.url) else obstore.store.from_url
     return make(recipe.url, **recipe.options)
 
 
