@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from asynctensor._runtime.fork import after_fork, keep_forever
 from asynctensor._runtime.settings import settings, usable_cpus
@@ -75,6 +75,18 @@ def run_owed_tasks() -> None:
             _borrowed.pools.popleft()._run_borrowed()
     finally:
         _borrowed.is_working = was_working
+
+
+@contextmanager
+def owed_tasks_put_off() -> Iterator[None]:
+    """For a lock under which tasks are submitted, since a task that borrows the thread may need that lock."""
+    was_working, _borrowed.is_working = _borrowed.is_working, True
+    try:
+        yield
+    finally:
+        _borrowed.is_working = was_working
+        if _borrowed.pools and not was_working:
+            run_owed_tasks()
 
 
 class ThreadPool:

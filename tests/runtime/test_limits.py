@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import asynctensor as at
+from asynctensor._runtime.threads import ThreadPool, owed_tasks_put_off
 from tests.support import MIB, assert_same, eventually, run_python
 
 
@@ -26,6 +27,17 @@ def test_a_context_outlives_a_long_line_of_cancelled_functions():
     assert not last.done()
     go.set()
     assert (slow.result(60), last.result(60), context.wait().result(60)) == (True, 7, None)
+
+
+def test_a_task_does_not_borrow_a_thread_that_holds_a_lock(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("asynctensor._runtime.threads._start_daemon", refuse)
+    lock, found_locked = threading.Lock(), []
+    with owed_tasks_put_off(), lock:
+        ThreadPool("starved", lambda: 1).submit(lambda: found_locked.append(lock.locked()))
+    assert found_locked == [False]
 
 
 @pytest.mark.parametrize("threads", [0, 1, 3])

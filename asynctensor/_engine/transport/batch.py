@@ -11,6 +11,7 @@ from asynctensor._errors import DeviceError
 from asynctensor._runtime import tracing
 from asynctensor._runtime.future import Future
 from asynctensor._runtime.tasks import submit
+from asynctensor._runtime.threads import owed_tasks_put_off
 from asynctensor._stores.base import Halted
 
 
@@ -38,7 +39,7 @@ class Batch(DeviceWork):
         """As `start`, however much is queued already."""
         channel = self._channel
         began = tracing.now()
-        with channel.lock:
+        with owed_tasks_put_off(), channel.lock:
             try:
                 with device_errors(channel.place, "queue a copy"):
                     self._follow(after)
